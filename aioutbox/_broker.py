@@ -1,0 +1,93 @@
+"""What the relay asks of a broker."""
+
+import inspect
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Protocol, TypeAlias, runtime_checkable
+from uuid import UUID
+
+from aioutbox._errors import ConfigurationError
+from aioutbox._options import count
+
+
+@dataclass(frozen=True, slots=True)
+class Delivery:
+    """A record's other fields, for a `publish` that has a parameter named `record`."""
+
+    id: UUID
+    key: str | None
+    headers: Mapping[str, str] = field(repr=False, hash=False)
+    content_type: str
+    created_at: datetime
+    attempt: int
+    """1 on the first try."""
+    replay: int
+    """How often the record was deliberately sent again after its delivery."""
+
+
+class PayloadBroker(Protocol):
+    async def publish(self, topic: str, payload: bytes, /) -> object: ...
+
+
+class RecordBroker(Protocol):
+    async def publish(self, topic: str, payload: bytes, /, *, record: Delivery) -> object: ...
+
+
+Broker: TypeAlias = PayloadBroker | RecordBroker
+"""Returning from `publish` means that the broker has durably acknowledged; anything else raises.
+
+A broker may also have a `max_concurrency` attribute, which caps its publishes in flight.
+"""
+
+
+@runtime_checkable
+class RoutingBroker(Protocol):
+    """A broker made of others. The relay publishes to each directly, within its own limits."""
+
+    def broker_for(self, topic: str, /) -> Broker:
+        """The topic's broker, always the same one. Raises `NoRouteError` if there is none."""
+        ...
+
+
+@dataclass(frozen=True, slots=True)
+class BrokerTraits:
+    publish: Callable[..., Awaitable[object]]
+    takes_record: bool
+    max_concurrency: int | None
+
+
+# These fit the protocol by accident: their `publish` returns although nothing was stored.
+_LOSSY_CLIENTS = {
+    "redis.": "aioutbox.brokers.redis.RedisBroker",
+    "valkey.": "aioutbox.brokers.redis.RedisBroker",
+    "nats.aio.": "aioutbox.brokers.nats.NatsBroker",
+}
+
+
+def inspect_broker(broker: object) -> BrokerTraits:
+    """Learn how to call a broker, or raise `ConfigurationError` if it is not one."""
+    name = type(broker).__name__
+    for ancestor in type(broker).__mro__:
+        for package, adapter in _LOSSY_CLIENTS.items():
+            if ancestor.__module__.startswith(package):
+                raise ConfigurationError(
+                    f"broker is a bare {name} client, whose publish() returns before anything "
+                    f"is stored, so records would be lost. Wrap it in {adapter}."
+                )
+    expected = "Pass an object with `async def publish(self, topic, payload)`."
+    publish = getattr(broker, "publish", None)
+    if not callable(publish):
+        raise ConfigurationError(f"broker is a {name}, which has no publish method. {expected}")
+    if not any(map(inspect.iscoroutinefunction, (publish, inspect.unwrap(publish)))):
+        raise ConfigurationError(f"{name}.publish is not an async function. {expected}")
+    signature = inspect.signature(publish)
+    takes_record = "record" in signature.parameters
+    try:
+        signature.bind("topic", b"", **({"record": None} if takes_record else {}))
+    except TypeError as error:
+        raise ConfigurationError(f"{name}.publish does not fit: {error}. {expected}") from None
+    limit = getattr(broker, "max_concurrency", None)
+    return BrokerTraits(
+        publish, takes_record, None if limit is None else count(f"{name}.max_concurrency", limit)
+    )

@@ -1,0 +1,59 @@
+"""Checks of option values, with errors that name the option and the way out."""
+
+from datetime import timedelta
+from typing import TypeAlias
+
+from aioutbox._errors import ConfigurationError
+
+Duration: TypeAlias = float | timedelta
+
+DEFAULT_SCHEMA = "aioutbox"
+# Keeps every sum of a time and a duration inside PostgreSQL's and Python's ranges.
+MAX_SECONDS = 100 * 365 * 86400.0
+_MAX_IDENTIFIER_BYTES = 63
+
+
+def seconds(name: str, value: object, *, allow_zero: bool = False) -> float:
+    number = value.total_seconds() if isinstance(value, timedelta) else value
+    if (
+        isinstance(number, bool)
+        or not isinstance(number, int | float)
+        or not 0 <= number <= MAX_SECONDS
+        or (number == 0 and not allow_zero)
+    ):
+        least = "zero or more" if allow_zero else "more than zero"
+        raise ConfigurationError(
+            f"{name}={value!r} is not a usable duration. "
+            f"Pass seconds or a timedelta, {least} and at most 100 years."
+        )
+    return float(number)
+
+
+def count(name: str, value: object, *, least: int = 1, most: int = 1_000_000) -> int:
+    if isinstance(value, bool) or not isinstance(value, int) or not least <= value <= most:
+        raise ConfigurationError(
+            f"{name}={value!r} is not a usable count. Pass a whole number from {least} to {most}."
+        )
+    return value
+
+
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise ConfigurationError(f"{name}={value!r} is not a flag. Pass True or False.")
+    return value
+
+
+def quoted_schema(schema: object) -> str:
+    """The schema's name as an SQL identifier."""
+    if (
+        not isinstance(schema, str)
+        or not schema.isprintable()
+        or not 0 < len(schema.encode()) <= _MAX_IDENTIFIER_BYTES
+        or schema.startswith("pg_")
+        or schema == "$user"
+    ):
+        raise ConfigurationError(
+            f"schema={schema!r} is not a usable schema name. Pass 1 to {_MAX_IDENTIFIER_BYTES} "
+            "bytes of printable text that PostgreSQL does not reserve ('pg_...', '$user')."
+        )
+    return '"' + schema.replace('"', '""') + '"'

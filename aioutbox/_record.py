@@ -1,0 +1,157 @@
+"""A record as the application writes it."""
+
+import json
+import os
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+from enum import StrEnum
+from uuid import UUID
+
+from aioutbox._errors import InvalidRecordError
+from aioutbox._options import MAX_SECONDS
+from aioutbox._payload import encode_payload
+
+MAX_PAYLOAD_BYTES = 16 * 1024 * 1024
+MAX_TOPIC_BYTES = 255
+MAX_KEY_BYTES = 1024
+MAX_HEADERS_BYTES = 64 * 1024
+MAX_CONTENT_TYPE_BYTES = 255
+
+
+class Status(StrEnum):
+    PENDING = "pending"
+    PROGRESS = "progress"
+    DONE = "done"
+    FAILED = "failed"
+
+
+@dataclass(frozen=True, slots=True, init=False)
+class Record:
+    """An event to publish. Bad values raise `InvalidRecordError` here, before any SQL.
+
+    `payload` is kept byte for byte if it is bytes, as UTF-8 if it is text, and as JSON otherwise.
+    Records that share a `key` are published in the order written. A repeated `id` is ignored.
+    """
+
+    topic: str
+    payload: bytes = field(repr=False)
+    id: UUID
+    key: str | None
+    headers: Mapping[str, str] = field(repr=False, hash=False)
+    content_type: str
+    deliver_at: datetime | timedelta | None
+
+    def __init__(
+        self,
+        topic: str,
+        payload: object,
+        *,
+        id: UUID | str | None = None,
+        key: str | None = None,
+        headers: Mapping[str, str] | None = None,
+        content_type: str | None = None,
+        deliver_at: datetime | timedelta | None = None,
+    ) -> None:
+        check_text("topic", topic, MAX_TOPIC_BYTES)
+        if key is not None:
+            check_text("key", key, MAX_KEY_BYTES)
+        if content_type is not None:
+            check_text("content_type", content_type, MAX_CONTENT_TYPE_BYTES)
+        if deliver_at is not None:
+            _check_deliver_at(deliver_at, key)
+        data, implied_type = encode_payload(payload)
+        if len(data) > MAX_PAYLOAD_BYTES:
+            raise InvalidRecordError(
+                f"The payload is {len(data):,} bytes, over the limit of 16 MiB. "
+                "Store it elsewhere and send a reference."
+            )
+        assign = object.__setattr__
+        assign(self, "topic", topic)
+        assign(self, "payload", data)
+        assign(self, "id", _time_ordered_id() if id is None else parse_id(id))
+        assign(self, "key", key)
+        assign(self, "headers", {} if headers is None else _checked_headers(headers))
+        assign(self, "content_type", content_type or implied_type)
+        assign(self, "deliver_at", deliver_at)
+
+
+def parse_id(value: object) -> UUID:
+    if isinstance(value, UUID):
+        return value
+    try:
+        return UUID(str(value).strip().lower())
+    except ValueError:
+        raise InvalidRecordError(
+            f"The id {value!r:.60} is not a UUID. Pass a UUID or its text; "
+            "uuid.uuid5 derives one from any name."
+        ) from None
+
+
+def check_text(name: str, value: object, limit: int, *, allow_empty: bool = False) -> None:
+    """Refuse what PostgreSQL cannot store as text. Errors never quote the value."""
+    if not isinstance(value, str):
+        problem = f"is a {type(value).__name__}, not text. Convert it with str()"
+    elif not value and not allow_empty:
+        problem = "is empty. Pass at least one character"
+    elif "\0" in value:
+        problem = "holds a NUL character, which PostgreSQL cannot store. Remove it"
+    else:
+        try:
+            if len(value) <= limit and (value.isascii() or len(value.encode()) <= limit):
+                return
+            problem = f"is over the limit of {limit:,} bytes. Shorten it"
+        except UnicodeEncodeError:
+            problem = "holds a lone surrogate, which is not UTF-8. Remove it"
+    raise InvalidRecordError(f"The {name} {problem}.")
+
+
+encode_headers = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
+
+
+def _checked_headers(headers: object) -> dict[str, str]:
+    if not isinstance(headers, Mapping):
+        raise InvalidRecordError(
+            f"The headers are a {type(headers).__name__}. Pass a mapping of text to text."
+        )
+    size = 0
+    for name, value in headers.items():
+        check_text("name of a header", name, MAX_HEADERS_BYTES)
+        check_text(f"value of header {name!r:.60}", value, MAX_HEADERS_BYTES, allow_empty=True)
+        size += len(name.encode()) + len(value.encode())
+        if size > MAX_HEADERS_BYTES:
+            raise InvalidRecordError(
+                "The headers are over the limit of 64 KiB. Move the bulk into the payload."
+            )
+    return dict(headers)
+
+
+def _check_deliver_at(deliver_at: object, key: str | None) -> None:
+    if key is not None:
+        raise InvalidRecordError(
+            "deliver_at cannot be combined with a key: it would stall the key or break its "
+            "order. Drop one of the two."
+        )
+    if isinstance(deliver_at, timedelta):
+        distance = deliver_at.total_seconds()
+    elif not isinstance(deliver_at, datetime):
+        raise InvalidRecordError(
+            f"deliver_at is a {type(deliver_at).__name__}. Pass an aware datetime or a timedelta."
+        )
+    elif deliver_at.utcoffset() is None:
+        raise InvalidRecordError(
+            "deliver_at is a naive datetime, so its time zone is unknown. "
+            "Give it one, as in datetime.now(UTC), or pass a timedelta."
+        )
+    else:
+        distance = deliver_at.timestamp() - time.time()
+    if abs(distance) > MAX_SECONDS:
+        raise InvalidRecordError("deliver_at is more than 100 years away. Pass a nearer time.")
+
+
+def _time_ordered_id() -> UUID:
+    """A version 7 UUID whose first 12 spare bits are the fraction of the millisecond."""
+    millis, nanos = divmod(time.time_ns(), 1_000_000)
+    high = millis << 16 | 0x7000 | nanos * 4096 // 1_000_000
+    return UUID(int=high << 64 | 1 << 63 | int.from_bytes(os.urandom(8)) >> 2)

@@ -1,0 +1,56 @@
+"""Makes other people's error text safe to log and to store."""
+
+import re
+
+_MAX_LENGTH = 500
+_URL_USER = re.compile(r"(?<=://)[^/\s]*@")
+_URL_QUERY = re.compile(r"(://[^\s?]{0,300}\?)[^\s'\"]+")
+_NAMED_SECRET = re.compile(
+    r"(?i)(password|passwd|secret|token|api[_-]?key|authorization)"
+    r"(['\"]?\s*[=:]\s*(?:bearer\s+|basic\s+)?)(?:'[^']*'|\"[^\"]*\"|[^\s&,;]+)"
+)
+# Shorter runs match ordinary words by chance.
+_QUOTE_LENGTH = 12
+_SHORTEST_PAYLOAD = 4
+_SEARCHED_BYTES = 64 * 1024
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that text can forge no log line or terminal escape."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def without_credentials(text: str) -> str:
+    text = _URL_QUERY.sub(r"\1***", _URL_USER.sub("***@", text))
+    return _NAMED_SECRET.sub(r"\1\2***", text)
+
+
+def _without_payload(text: str, payload: bytes) -> str:
+    """Blank every stretch of `text` that quotes the payload, in whole or in part."""
+    head = payload[:_SEARCHED_BYTES]
+    decoded = head.decode(errors="replace")
+    width = min(_QUOTE_LENGTH, len(decoded))
+    if width < _SHORTEST_PAYLOAD:
+        return text
+    spellings = f"{decoded}\0{head!r}"
+    pieces, kept_from = [], 0
+    for start in range(len(text) - width + 1):
+        if text[start : start + width] in spellings:
+            if start > kept_from or not pieces:
+                pieces += [text[kept_from:start], "<payload>"]
+            kept_from = start + width
+    return "".join(pieces) + text[kept_from:]
+
+
+def describe(error: BaseException, payload: bytes = b"") -> str:
+    """One bounded line that names an error, without credentials or quotes of `payload`."""
+    try:
+        # PostgreSQL's details can quote whole rows.
+        text = str(error).partition("\nDETAIL:")[0]
+    except Exception:
+        text = ""
+    text = without_credentials(text[: 8 * _MAX_LENGTH])[:_MAX_LENGTH]
+    text = printable(_without_payload(text, payload))
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__

@@ -1,0 +1,28 @@
+"""Loads the named statements of `queries/*.sql`."""
+
+import re
+from functools import cache
+from importlib.resources import files
+
+from aioutbox._options import quoted_schema
+
+SQL_FILES = files("aioutbox._store")
+
+
+@cache
+def _templates() -> dict[str, str]:
+    templates: dict[str, str] = {}
+    for file in (SQL_FILES / "queries").iterdir():
+        parts = re.split(r"^-- name: (\w+)\n", file.read_text("utf-8"), flags=re.MULTILINE)
+        for name, body in zip(parts[1::2], parts[2::2], strict=True):
+            templates[name] = re.sub(r"^\s*--.*\n", "", body, flags=re.MULTILINE).strip()
+    return templates
+
+
+def template(name: str) -> str:
+    """The statement headed `-- name: <name>`, with `{schema}` still in it."""
+    return _templates()[name]
+
+
+def statement(name: str, schema: str) -> str:
+    return template(name).replace("{schema}", quoted_schema(schema))

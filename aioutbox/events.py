@@ -1,0 +1,127 @@
+"""The typed events that `hooks` receive. None holds a payload or a credential."""
+
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol, TypeAlias, runtime_checkable
+
+from aioutbox._broker import Delivery
+
+
+@dataclass(frozen=True, slots=True)
+class Event:
+    """The base of all events."""
+
+
+Hook: TypeAlias = Callable[[Event], Awaitable[object] | object]
+
+
+@runtime_checkable
+class HeaderSource(Protocol):
+    """A hook that also adds headers to each record as it is written, such as a trace context."""
+
+    def write_headers(self) -> Mapping[str, str]: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Started(Event):
+    relay: str
+
+
+@dataclass(frozen=True, slots=True)
+class Stopped(Event):
+    relay: str
+
+
+@dataclass(frozen=True, slots=True)
+class Claimed(Event):
+    count: int
+
+
+@dataclass(frozen=True, slots=True)
+class Idle(Event):
+    """The relay holds no record and found none to claim."""
+
+    asleep: bool
+    """True if it now waits for a wake-up, false if it polls."""
+
+
+@dataclass(frozen=True, slots=True)
+class Attempt:
+    """One call of `publish`."""
+
+    topic: str
+    record: Delivery
+    started_at: float
+    """Seconds since the epoch, on this machine's clock."""
+    duration: float
+
+
+@dataclass(frozen=True, slots=True)
+class Delivered(Event):
+    """A batch of records was acknowledged by the broker and is now `DONE`.
+
+    Iterate for each record's `Attempt`. The parallel columns serve metrics at a lower cost.
+    """
+
+    topics: Sequence[str] = field(repr=False)
+    durations: Sequence[float] = field(repr=False)
+    """Seconds in `publish`."""
+    lags: Sequence[float] = field(repr=False)
+    """Seconds from the write, or from `deliver_at` or the replay, to the acknowledgement."""
+    _attempts: Callable[[], Iterator[Attempt]] = field(repr=False)
+
+    def __len__(self) -> int:
+        return len(self.topics)
+
+    def __iter__(self) -> Iterator[Attempt]:
+        return self._attempts()
+
+
+@dataclass(frozen=True, slots=True)
+class Retrying(Event):
+    """A publish failed, and the record is due again in `wait` seconds."""
+
+    attempt: Attempt
+    error: str
+    error_type: str
+    wait: float
+
+
+@dataclass(frozen=True, slots=True)
+class Failed(Event):
+    """A record is now `FAILED`, and holds its key until it is requeued or skipped."""
+
+    attempt: Attempt
+    error: str
+    error_type: str
+
+
+@dataclass(frozen=True, slots=True)
+class TopicDown(Event):
+    topic: str
+    error: str
+
+
+@dataclass(frozen=True, slots=True)
+class TopicUp(Event):
+    topic: str
+
+
+@dataclass(frozen=True, slots=True)
+class Listening(Event):
+    """The connection for wake-ups came or went. Without it the relay polls."""
+
+    active: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Pruned(Event):
+    count: int
+
+
+@dataclass(frozen=True, slots=True)
+class Trouble(Event):
+    """A part of the relay, such as "claim" or "settle", raised. It will try again."""
+
+    part: str
+    error: str
