@@ -72,7 +72,7 @@ class Record:
         assign(self, "payload", data)
         assign(self, "id", _time_ordered_id() if id is None else parse_id(id))
         assign(self, "key", key)
-        assign(self, "headers", {} if headers is None else _checked_headers(headers))
+        assign(self, "headers", {} if headers is None else checked_headers(headers))
         assign(self, "content_type", content_type or implied_type)
         assign(self, "deliver_at", deliver_at)
 
@@ -110,7 +110,11 @@ def check_text(name: str, value: object, limit: int, *, allow_empty: bool = Fals
 encode_headers = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
-def _checked_headers(headers: object) -> dict[str, str]:
+def headers_size(headers: Mapping[str, str]) -> int:
+    return sum(len(name.encode()) + len(value.encode()) for name, value in headers.items())
+
+
+def checked_headers(headers: object) -> dict[str, str]:
     if not isinstance(headers, Mapping):
         raise InvalidRecordError(
             f"The headers are a {type(headers).__name__}. Pass a mapping of text to text."

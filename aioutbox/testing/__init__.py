@@ -1,6 +1,7 @@
 """Helpers for an application's tests. The pytest fixtures are in `aioutbox.testing.fixtures`."""
 
 from aioutbox.testing._binaries import PostgresLaunchError
+from aioutbox.testing._broker import MemoryBroker, Message
 from aioutbox.testing._postgres import ThrowawayPostgres
 
-__all__ = ["PostgresLaunchError", "ThrowawayPostgres"]
+__all__ = ["MemoryBroker", "Message", "PostgresLaunchError", "ThrowawayPostgres"]

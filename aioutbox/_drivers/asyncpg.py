@@ -1,0 +1,14 @@
+"""asyncpg's connections, pooled or not."""
+
+from typing import Any
+
+from aioutbox._drivers.base import Arguments, Statement, no_transaction
+
+
+async def run_async(conn: Any, statement: Statement | None, arguments: Arguments) -> int:
+    if not conn.is_in_transaction():
+        raise no_transaction(
+            "The connection has no open transaction", "Call inside `async with conn.transaction()`"
+        )
+    result: int = await conn.fetchval(statement.numbered, *arguments) if statement else 0
+    return result

@@ -1,0 +1,38 @@
+"""psycopg 3's connections."""
+
+from typing import Any
+
+from psycopg import AsyncConnection, AsyncRawCursor, Connection, RawCursor
+from psycopg.pq import TransactionStatus
+from psycopg.rows import scalar_row
+
+from aioutbox._drivers.base import Arguments, Statement, no_transaction
+
+
+def _require_transaction(conn: Connection[Any] | AsyncConnection[Any]) -> None:
+    # Without autocommit, an idle connection opens its transaction with our statement.
+    if conn.autocommit and conn.pgconn.transaction_status == TransactionStatus.IDLE:
+        raise no_transaction(
+            "The connection is in autocommit mode", "Call inside a `conn.transaction()` block"
+        )
+
+
+def run(conn: Connection[Any], statement: Statement | None, arguments: Arguments) -> int:
+    _require_transaction(conn)
+    if statement is None:
+        return 0
+    cursor = conn.cursor(row_factory=scalar_row)
+    query = statement.numbered if isinstance(cursor, RawCursor) else statement.percent
+    return cursor.execute(query, arguments).fetchone() or 0
+
+
+async def run_async(
+    conn: AsyncConnection[Any], statement: Statement | None, arguments: Arguments
+) -> int:
+    _require_transaction(conn)
+    if statement is None:
+        return 0
+    cursor = conn.cursor(row_factory=scalar_row)
+    query = statement.numbered if isinstance(cursor, AsyncRawCursor) else statement.percent
+    await cursor.execute(query, arguments)
+    return await cursor.fetchone() or 0

@@ -1,0 +1,55 @@
+"""SQLAlchemy's sessions and connections."""
+
+from typing import Any
+
+from sqlalchemy import Connection
+from sqlalchemy.exc import StatementError
+from sqlalchemy.orm import Session, scoped_session
+
+from aioutbox._drivers.base import Arguments, Statement, no_transaction, require_postgresql
+
+
+def run(
+    target: Connection | Session | scoped_session[Session],
+    statement: Statement | None,
+    arguments: Arguments,
+) -> int:
+    if isinstance(target, scoped_session):
+        target = target()
+    conn = target.connection() if isinstance(target, Session) else target
+    require_postgresql(conn.dialect.name)
+    _require_transaction(conn)
+    if statement is None:
+        return 0
+    # The business row's lock must come before the record's place in its key's order. Inside a
+    # flush event a second flush is an error, and the session has no public way to tell.
+    if isinstance(target, Session) and not target._flushing:
+        target.flush()
+    numbered = conn.dialect.paramstyle == "numeric_dollar"
+    try:
+        # Not on the driver's own connection: SQLAlchemy may not have sent BEGIN yet.
+        result: int = conn.exec_driver_sql(
+            statement.numbered if numbered else statement.percent, arguments
+        ).scalar_one()
+    except StatementError as error:
+        # Its text would quote the payload.
+        error.hide_parameters = True
+        raise
+    return result
+
+
+async def run_async(target: Any, statement: Statement | None, arguments: Arguments) -> int:
+    # Calling an async_scoped_session gives its session.
+    result: int = await (target if hasattr(target, "run_sync") else target()).run_sync(
+        run, statement, arguments
+    )
+    return result
+
+
+def _require_transaction(conn: Connection) -> None:
+    # Under AUTOCOMMIT, in_transaction() is true although the server has none.
+    if conn.connection.autocommit:
+        raise no_transaction(
+            "The connection's isolation level is AUTOCOMMIT",
+            "Use an engine or connection without that level",
+        )

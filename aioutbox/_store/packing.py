@@ -1,0 +1,106 @@
+"""Turns records into the arguments of the SQL functions `write_one` and `write_batch`."""
+
+import json
+import secrets
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import UTC, datetime, timedelta
+from itertools import accumulate
+
+from aioutbox._record import MAX_HEADERS_BYTES, Record, encode_headers, headers_size
+
+# A batch bounds the server's memory, and how long packing keeps the event loop.
+BATCH_RECORDS = 10_000
+BATCH_BYTES = 4 * 1024 * 1024
+_USUAL_SEPARATOR = "\x1f"
+
+
+def pack_one(record: Record, added_headers: Mapping[str, str]) -> tuple[object, ...]:
+    return (
+        record.id.hex,
+        record.topic,
+        record.key,
+        record.content_type,
+        _headers_json(record.headers, added_headers) or None,
+        None if record.deliver_at is None else _due_text(record.deliver_at),
+        record.payload,
+    )
+
+
+def pack_batches(
+    records: Sequence[Record], added_headers: Mapping[str, str]
+) -> Iterator[tuple[object, ...]]:
+    only_added = _headers_json({}, added_headers)
+    header_sets: list[str] = []
+    start = size = 0
+    for record in records:
+        headers = _headers_json(record.headers, added_headers) if record.headers else only_added
+        header_sets.append(headers)
+        size += len(record.payload) + len(headers) + len(record.key or "")
+        if size >= BATCH_BYTES or len(header_sets) == BATCH_RECORDS:
+            end = start + len(header_sets)
+            yield _pack_batch(records[start:end], header_sets)
+            header_sets, start, size = [], end, 0
+    if header_sets:
+        yield _pack_batch(records[start:], header_sets)
+
+
+def _pack_batch(records: Sequence[Record], header_sets: list[str]) -> tuple[object, ...]:
+    payloads = [record.payload for record in records]
+    lengths = list(map(len, payloads))
+    return (
+        _schedule(records),
+        "{" + ",".join([record.id.hex for record in records]) + "}",
+        *_separator_and_columns(records, header_sets),
+        _integer_array(list(accumulate(lengths[:-1], initial=1))),
+        _integer_array(lengths),
+        b"".join(payloads),
+    )
+
+
+def _separator_and_columns(records: Sequence[Record], header_sets: list[str]) -> list[str]:
+    columns = (
+        [record.topic for record in records],
+        [record.key or "" for record in records],
+        [record.content_type for record in records],
+        header_sets,
+    )
+    separator = _USUAL_SEPARATOR
+    while True:
+        joined = [separator.join(column) for column in columns]
+        if all(text.count(separator) == len(records) - 1 for text in joined):
+            return [separator, *joined]
+        # Some value holds the separator. No suffix of this one is its prefix, so it cannot overlap.
+        separator = _USUAL_SEPARATOR + secrets.token_hex(4)
+
+
+def _integer_array(numbers: list[int]) -> str:
+    return "{" + str(numbers)[1:-1] + "}"
+
+
+def _schedule(records: Sequence[Record]) -> str | None:
+    if all(record.deliver_at is None for record in records):
+        return None
+    # Reversed, so that the first of a repeated id wins, as it does in the log.
+    return json.dumps(
+        {
+            str(record.id): None if record.deliver_at is None else _due_text(record.deliver_at)
+            for record in reversed(records)
+        }
+    )
+
+
+def _due_text(deliver_at: datetime | timedelta) -> str:
+    if isinstance(deliver_at, timedelta):
+        return f"+{deliver_at.total_seconds():f}"
+    return deliver_at.astimezone(UTC).isoformat()
+
+
+def _headers_json(own: Mapping[str, str], added: Mapping[str, str]) -> str:
+    """The record's own headers win, in any letter case, and are never pushed over the limit."""
+    if added:
+        taken = {name.lower() for name in own}
+        merged = {name: value for name, value in added.items() if name.lower() not in taken}
+        merged.update(own)
+        if headers_size(merged) <= MAX_HEADERS_BYTES:
+            own = merged
+    return encode_headers(own) if own else ""

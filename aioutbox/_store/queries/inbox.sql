@@ -1,0 +1,5 @@
+-- name: inbox_accept
+SELECT {schema}.inbox_accept($1, $2, $3, $4)
+
+-- name: inbox_prune
+SELECT {schema}.inbox_prune($1, $2, NULL)

@@ -1,0 +1,109 @@
+"""Writes records in the application's own transaction."""
+
+import asyncio
+import logging
+from collections.abc import Iterable, Iterator
+from itertools import islice
+
+from aioutbox._drivers.base import Statement
+from aioutbox._drivers.dispatch import run, run_async
+from aioutbox._errors import ConfigurationError, InvalidRecordError
+from aioutbox._options import DEFAULT_SCHEMA
+from aioutbox._record import Record, checked_headers
+from aioutbox._redact import describe
+from aioutbox._store.packing import pack_batches, pack_one
+from aioutbox._store.sql import template
+from aioutbox.events import HeaderSource
+
+_logger = logging.getLogger("aioutbox")
+# How many records a generator may build before the event loop gets a turn.
+_RECORDS_PER_TURN = 1000
+
+
+class _BaseWriter:
+    def __init__(self, schema: str = DEFAULT_SCHEMA, *, hooks: Iterable[object] = ()) -> None:
+        if not isinstance(hooks, Iterable):
+            raise ConfigurationError(f"hooks is a {type(hooks).__name__}. Pass a list of hooks.")
+        self.schema = schema
+        self._write_one = Statement.from_template(template("write_one"), schema)
+        self._write_batch = Statement.from_template(template("write_batch"), schema)
+        self._header_sources = [hook for hook in hooks if isinstance(hook, HeaderSource)]
+        self._reported_sources: set[int] = set()
+
+    def _added_headers(self) -> dict[str, str]:
+        headers: dict[str, str] = {}
+        for source in self._header_sources:
+            try:
+                headers |= checked_headers(source.write_headers())
+            except Exception as error:
+                if id(source) not in self._reported_sources:
+                    self._reported_sources.add(id(source))
+                    _logger.warning(
+                        "%s.write_headers failed, so its headers are left out (logged once): %s",
+                        type(source).__name__,
+                        describe(error),
+                    )
+        return headers
+
+
+class Writer(_BaseWriter):
+    """Adds records to an open transaction, and never commits it. It needs no running outbox.
+
+    `conn` is an asyncpg connection, a psycopg `AsyncConnection`, or a SQLAlchemy `AsyncSession`
+    (which is flushed first) or `AsyncConnection`. Hooks that are a `HeaderSource` add headers.
+    """
+
+    async def write(self, conn: object, record: Record) -> bool:
+        """Write one record. False means that its id is already there and nothing was written."""
+        arguments = pack_one(_checked(record), self._added_headers())
+        return await run_async(conn, self._write_one, arguments) == 1
+
+    async def write_many(self, conn: object, records: Iterable[Record]) -> int:
+        """Write records in the order given, and return how many had a new id."""
+        # All are gathered first, so that a bad one leaves none of the others written.
+        gathered: list[Record] = []
+        for part in _checked_parts(records):
+            if gathered:
+                await asyncio.sleep(0)
+            gathered += part
+        if not gathered:
+            return await run_async(conn)
+        written = 0
+        for arguments in pack_batches(gathered, self._added_headers()):
+            written += await run_async(conn, self._write_batch, arguments)
+        return written
+
+
+class SyncWriter(_BaseWriter):
+    """`Writer` for a psycopg `Connection`, a SQLAlchemy `Session` or `Connection`, or Django."""
+
+    def write(self, conn: object, record: Record) -> bool:
+        """Write one record. False means that its id is already there and nothing was written."""
+        return run(conn, self._write_one, pack_one(_checked(record), self._added_headers())) == 1
+
+    def write_many(self, conn: object, records: Iterable[Record]) -> int:
+        """Write records in the order given, and return how many had a new id."""
+        gathered = [record for part in _checked_parts(records) for record in part]
+        if not gathered:
+            return run(conn)
+        batches = pack_batches(gathered, self._added_headers())
+        return sum(run(conn, self._write_batch, arguments) for arguments in batches)
+
+
+def _checked(record: object) -> Record:
+    if not isinstance(record, Record):
+        raise InvalidRecordError(
+            f"Expected a Record and got a {type(record).__name__}. "
+            "Pass Record(topic, payload) to write, or several of them to write_many."
+        )
+    return record
+
+
+def _checked_parts(records: Iterable[Record]) -> Iterator[list[Record]]:
+    if not isinstance(records, Iterable):
+        raise InvalidRecordError(
+            f"write_many got a {type(records).__name__}. Pass a list of records, or call write."
+        )
+    remaining = iter(records)
+    while part := list(map(_checked, islice(remaining, _RECORDS_PER_TURN))):
+        yield part

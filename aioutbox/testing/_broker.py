@@ -1,0 +1,107 @@
+"""A broker that keeps what it is sent in a list."""
+
+import asyncio
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+from aioutbox._broker import Delivery
+from aioutbox._errors import TransientError
+from aioutbox._options import Duration, count, seconds
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    """One acknowledged publish."""
+
+    topic: str
+    payload: bytes
+    record: Delivery
+
+    def json(self) -> Any:
+        return json.loads(self.payload)
+
+
+@dataclass(slots=True)
+class _Fault:
+    topic: str | None
+    error: Exception | None = None
+    """None stalls."""
+    times_left: int | None = None
+    over: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class MemoryBroker:
+    """Records what is published, and fails or stalls on demand. Use it from the relay's loop."""
+
+    def __init__(self) -> None:
+        self.messages: list[Message] = []
+        """What was acknowledged, in order of arrival."""
+        self.attempts = 0
+        """Calls of `publish`, with those that failed or stalled."""
+        self._faults: list[_Fault] = []
+        self._waiters: set[asyncio.Event] = set()
+
+    async def publish(self, topic: str, payload: bytes, *, record: Delivery) -> None:
+        self.attempts += 1
+        while fault := self._fault_for(topic):
+            if fault.error is None:
+                await fault.over.wait()
+                continue
+            if fault.times_left is not None:
+                fault.times_left -= 1
+            # Each raise would otherwise lengthen the one traceback.
+            raise fault.error.with_traceback(None)
+        self.messages.append(Message(topic, payload, record))
+        for waiter in self._waiters:
+            waiter.set()
+
+    def fail(
+        self, error: Exception | None = None, *, times: int | None = None, topic: str | None = None
+    ) -> None:
+        """Raise `error` from the next `times` publishes, or from all until `recover`."""
+        if error is None:
+            error = TransientError("MemoryBroker was told to fail")
+        self._faults.append(_Fault(topic, error, None if times is None else count("times", times)))
+
+    def stall(self, *, topic: str | None = None) -> None:
+        """Make publishes hang until `recover`, or until the relay times them out."""
+        self._faults.append(_Fault(topic))
+
+    def recover(self) -> None:
+        """End every failure and stall."""
+        for fault in self._faults:
+            fault.over.set()
+        self._faults.clear()
+
+    async def wait_for(
+        self, count: int = 1, *, topic: str | None = None, timeout: Duration = 10
+    ) -> list[Message]:
+        """Wait until at least `count` messages (of `topic`) have arrived, and return them all."""
+        found: list[Message] = []
+        seen, arrival = 0, asyncio.Event()
+        self._waiters.add(arrival)
+        try:
+            async with asyncio.timeout(seconds("timeout", timeout)):
+                while True:
+                    found += [new for new in self.messages[seen:] if topic in (None, new.topic)]
+                    if len(found) >= count:
+                        return found
+                    seen = len(self.messages)
+                    arrival.clear()
+                    await arrival.wait()
+        except TimeoutError:
+            topics = sorted({message.topic for message in self.messages})
+            raise TimeoutError(
+                f"{len(found)} of {count} messages arrived in time, after {self.attempts} "
+                f"attempts. Topics seen: {topics}. Check that the transaction committed and that "
+                "the outbox is running."
+            ) from None
+        finally:
+            self._waiters.remove(arrival)
+
+    def _fault_for(self, topic: str) -> _Fault | None:
+        for fault in self._faults:
+            if fault.topic in (None, topic) and fault.times_left != 0:
+                return fault
+        return None
