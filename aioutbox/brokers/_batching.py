@@ -13,7 +13,7 @@ from collections.abc import Coroutine, Hashable
 from datetime import timedelta
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
-from aioutbox import ConfigurationError, Delivery, OutboxError, TransientError
+from aioutbox import ConfigurationError, Delivery, OutboxError, PermanentError, TransientError
 
 Connection = TypeVar("Connection")
 Message = TypeVar("Message")
@@ -25,8 +25,15 @@ _MAX_ABANDONED = 10_000
 
 
 def reason(error: BaseException) -> str:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
     name, text = type(error).__name__, str(error)
     return text if name in text else f"{name}: {text}".removesuffix(": ")
+
+
+def too_large(broker: str, limit: str, *, fixable: bool = True) -> PermanentError:
+    way_out = "Raise the limit and requeue it" if fixable else "Send a reference instead"
+    return PermanentError(f"The record is too large for {broker} ({limit}). {way_out}.")
 
 
 class Send(Generic[Message]):
@@ -106,7 +113,7 @@ class BatchingBroker(ABC, Generic[Connection, Message]):
     async def aclose(self) -> None:
         """Fails the publishes still waiting, and disconnects within a deadline."""
         self._closed = True
-        self._fail_queue(f"The {self._name} broker was closed.")
+        self._fail_queue(f"{type(self).__name__} was closed.")
         self._abandoned.clear()
         if self._connection is not None:
             self._drop(self._connection)
@@ -120,7 +127,7 @@ class BatchingBroker(ABC, Generic[Connection, Message]):
         """Returns once the broker has acknowledged the record."""
         if self._closed:
             raise TransientError(
-                f"The {self._name} broker was closed. Stop the outbox before its broker."
+                f"{type(self).__name__} was closed. Stop the outbox before its broker."
             )
         loop = asyncio.get_running_loop()
         # A retry waits for the copy that is already on its way, so an outage piles none up.
@@ -191,9 +198,9 @@ class BatchingBroker(ABC, Generic[Connection, Message]):
         except Exception as error:
             _fail_rest(
                 batch,
-                f"{self._name} did not answer within ack_timeout={self._ack_timeout:g} s."
+                f"No answer from {self._name} within ack_timeout={self._ack_timeout:g} s."
                 if deadline.expired()
-                else f"{self._name} did not acknowledge: {reason(error)}",
+                else f"No acknowledgement from {self._name}: {reason(error)}",
             )
             self._on_failure(connection)
 

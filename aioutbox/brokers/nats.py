@@ -5,15 +5,22 @@ import contextlib
 import functools
 import json
 import re
+import time
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any, TypeAlias
 
 from aioutbox import ConfigurationError, Delivery, PermanentError, TransientError
 from aioutbox.brokers import _headers
-from aioutbox.brokers._batching import DEFAULT_ACK_TIMEOUT, BatchingBroker, Send, close_quietly
+from aioutbox.brokers._batching import (
+    DEFAULT_ACK_TIMEOUT,
+    BatchingBroker,
+    Send,
+    close_quietly,
+    too_large,
+)
 from aioutbox.brokers._extras import needs_extra
-from aioutbox.brokers._urls import check_options, refuse_options, split_url
+from aioutbox.brokers._settings import check_options, refuse_options, split_url
 
 with needs_extra("nats"):
     from nats.aio.client import Client
@@ -36,6 +43,8 @@ _LINE_BYTES = len(": \r\n")
 _OWN_BYTES = _FRAME_BYTES + len(f"Nats-Msg-Id{_headers.ID}Content-Type") + 3 * _LINE_BYTES + 36
 _KEY_BYTES = len(_headers.KEY) + _LINE_BYTES
 _TOO_LARGE_CODES = {10054, 10097}
+# Spares parsing the usual answer.
+_PLAIN_ACK = re.compile(rb'\{"stream":"[^"]+", ?"seq":[1-9]\d*\}')
 _DENIED = re.compile(r'permissions violation for publish to "(.*)"', re.I)
 
 
@@ -93,13 +102,11 @@ class _Session:
         self.fail_waiting("The connection to NATS closed before the acknowledgement.")
 
     async def _on_answer(self, answer: Msg) -> None:
+        self.last_answer = time.monotonic()
         send = self.take(answer.subject)
         if send is None:
             return
-        data = answer.data
-        if data.startswith(b'{"stream":') and b'"seq":' in data and b'"error":' not in data:
-            send.succeed()
-        elif (error := _refusal(send.message[0], data)) is None:
+        if _PLAIN_ACK.fullmatch(answer.data) or not (error := _refusal(send, answer.data)):
             send.succeed()
         else:
             send.fail(error)
@@ -210,7 +217,9 @@ class NatsBroker(BatchingBroker[_Session, _Message]):
                 subject, payload, headers, size = send.message
                 # The client counts only the payload, and the server hangs up on the excess.
                 if size > limit:
-                    send.fail(_too_large(f"{size:,} bytes with headers, max_payload {limit:,}"))
+                    send.fail(
+                        too_large("NATS", f"{size:,} bytes with headers, max_payload {limit:,}")
+                    )
                     continue
                 connection.sent += 1
                 reply = f"{connection.inbox}{connection.sent}"
@@ -228,11 +237,10 @@ class NatsBroker(BatchingBroker[_Session, _Message]):
             for reply in replies:
                 waiting.pop(reply, None)
             raise
-        connection.last_answer = asyncio.get_running_loop().time()
 
     def _on_failure(self, connection: _Session) -> None:
         # A subject with a plain subscriber and no stream is never answered, on a sound connection.
-        if asyncio.get_running_loop().time() - connection.last_answer >= self._ack_timeout:
+        if time.monotonic() - connection.last_answer >= self._ack_timeout:
             self._drop(connection)
 
     async def _disconnect(self, connection: _Session) -> None:
@@ -258,21 +266,15 @@ def _content_type_bytes(content_type: str) -> int:
     return _value_bytes("Content-Type", content_type)
 
 
-def _too_large(detail: str) -> PermanentError:
-    return PermanentError(
-        f"The record is too large for NATS ({detail}). Raise the limit, then requeue it."
-    )
-
-
-def _refusal(subject: str, data: bytes) -> PermanentError | TransientError | None:
+def _refusal(send: Send[_Message], data: bytes) -> PermanentError | TransientError | None:
     with contextlib.suppress(ValueError, TypeError, KeyError, AttributeError):
         answer = json.loads(data)
         if error := answer.get("error"):
             if error.get("err_code") in _TOO_LARGE_CODES:
-                return _too_large(error["description"])
+                return too_large("NATS", error["description"])
             return TransientError(f"JetStream refused the record: {error['description']}")
         if answer["stream"] and answer["seq"]:
             return None
     return TransientError(
-        f"No JetStream stream answers for the subject {subject!r}. Create one that covers it."
+        f"No JetStream stream answers for the subject {send.message[0]!r}. Create one for it."
     )

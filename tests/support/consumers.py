@@ -41,8 +41,7 @@ def arrival(headers: Mapping[str, str], payload: bytes, native: Any, *, quoted=F
     rest = dict(headers)
     record_id, key = rest.pop("aioutbox-id", None), rest.pop("aioutbox-key", None)
     content_type = rest.pop("content-type", None) or rest.pop("Content-Type", None)
-    for name in ("aioutbox-topic", "Nats-Msg-Id"):
-        rest.pop(name, None)
+    rest.pop("aioutbox-topic", None)
     key = unquote(key) if key and quoted else key
     return Arrival(UUID(record_id) if record_id else None, key, rest, payload, content_type, native)
 
@@ -96,7 +95,8 @@ class NatsConsumer(Consumer):
             subscription = await js.subscribe(topic, ordered_consumer=True)
             while len(found) < total:
                 message = await subscription.next_msg(timeout=30)
-                found.append(arrival(message.headers or {}, message.data, message, quoted=True))
+                headers = {k: v for k, v in (message.headers or {}).items() if k != "Nats-Msg-Id"}
+                found.append(arrival(headers, message.data, message, quoted=True))
         return found
 
 

@@ -88,6 +88,7 @@ class Server:
         assert self._process is not None
         self._process.send_signal(signal.SIGSTOP)
         try:
+            os.waitpid(self._process.pid, os.WUNTRACED)
             yield
         finally:
             self._process.send_signal(signal.SIGCONT)

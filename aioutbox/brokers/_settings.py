@@ -30,12 +30,20 @@ def split_url(url: object, *schemes: str) -> SplitResult:
     return parts
 
 
-def check_options(function: Callable[..., object], options: Mapping[str, object]) -> None:
+def check_options(
+    function: Callable[..., object],
+    options: Mapping[str, object],
+    hint: str = "Check its spelling.",
+) -> None:
     """Connecting is lazy, so a misspelt option would otherwise pass for an outage."""
     if unknown := options.keys() - inspect.signature(function).parameters.keys():
-        raise ConfigurationError(
-            f"{function.__qualname__} has no option {min(unknown)!r}. Check its spelling."
-        )
+        raise ConfigurationError(f"{function.__qualname__} has no option {min(unknown)!r}. {hint}")
+
+
+def check_count(name: str, value: object) -> int:
+    if type(value) is not int or value < 1:
+        raise ConfigurationError(f"{name}={value!r} is not usable. Pass a whole number above 0.")
+    return value
 
 
 def refuse_options(options: Mapping[str, object]) -> None:

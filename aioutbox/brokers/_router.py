@@ -1,0 +1,63 @@
+"""Picks a broker by topic."""
+
+import re
+from collections.abc import Mapping
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from fnmatch import translate
+from typing import Self
+
+from aioutbox import Broker, ConfigurationError, Delivery, NoRouteError, RoutingBroker
+from aioutbox._broker import inspect_broker
+
+
+class Router:
+    """`Router({"orders.*": kafka, "mail.*": webhook})`. Entering it enters its brokers.
+
+    A topic named exactly wins, then the first pattern that matches. Patterns are those of
+    `fnmatch`, so `*` spans dots, and letter case counts.
+    """
+
+    def __init__(self, routes: Mapping[str, Broker]) -> None:
+        if (
+            not isinstance(routes, Mapping)
+            or not routes
+            or not all(isinstance(pattern, str) and pattern for pattern in routes)
+        ):
+            raise ConfigurationError(
+                'Router needs topic patterns and their brokers, as in Router({"orders.*": broker}).'
+            )
+        self._routes = dict(routes)
+        self._patterns = [(re.compile(translate(key)), broker) for key, broker in routes.items()]
+        self._traits = {id(broker): inspect_broker(broker) for broker in routes.values()}
+        self._entered = AsyncExitStack()
+
+    def broker_for(self, topic: str, /) -> Broker:
+        """Raises `NoRouteError` if no pattern matches."""
+        broker = self._match(topic)
+        return broker.broker_for(topic) if isinstance(broker, RoutingBroker) else broker
+
+    async def publish(self, topic: str, payload: bytes, *, record: Delivery) -> None:
+        traits = self._traits[id(self._match(topic))]
+        await traits.publish(topic, payload, **({"record": record} if traits.takes_record else {}))
+
+    async def __aenter__(self) -> Self:
+        async with AsyncExitStack() as stack:
+            for broker in {id(broker): broker for broker in self._routes.values()}.values():
+                if isinstance(broker, AbstractAsyncContextManager):
+                    await stack.enter_async_context(broker)
+            self._entered = stack.pop_all()
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self._entered.aclose()
+
+    def _match(self, topic: str) -> Broker:
+        if topic in self._routes:
+            return self._routes[topic]
+        for pattern, broker in self._patterns:
+            if pattern.match(topic):
+                return broker
+        raise NoRouteError(
+            f"This relay has no route for the topic {topic!r}. Add one to its Router, which has: "
+            f"{', '.join(self._routes)}."
+        )
