@@ -28,7 +28,7 @@ class _BaseInbox:
         self._prune = Statement.from_template(template("inbox_prune"), schema)
         self._accepts: Counter[str] = Counter()
 
-    def _accept_arguments(self, record_id: UUID | str, consumer: str) -> Arguments:
+    def _accept_arguments(self, record_id: UUID | str | bytes, consumer: str) -> Arguments:
         _, retention = self._prune_arguments(consumer)
         if self._accepts[consumer] % _ACCEPTS_PER_PRUNE:
             retention = None
@@ -46,7 +46,7 @@ class Inbox(_BaseInbox):
     It takes the same connections as `Writer`.
     """
 
-    async def accept(self, conn: object, record_id: UUID | str, *, consumer: str) -> bool:
+    async def accept(self, conn: object, record_id: UUID | str | bytes, *, consumer: str) -> bool:
         """True if `consumer` is to handle this record, in the transaction of `conn`.
 
         While another transaction has accepted the same id, this waits for its end.
@@ -61,7 +61,7 @@ class Inbox(_BaseInbox):
 class SyncInbox(_BaseInbox):
     """`Inbox` for the connections that `SyncWriter` takes."""
 
-    def accept(self, conn: object, record_id: UUID | str, *, consumer: str) -> bool:
+    def accept(self, conn: object, record_id: UUID | str | bytes, *, consumer: str) -> bool:
         """True if `consumer` is to handle this record, in the transaction of `conn`."""
         return run(conn, self._accept, self._accept_arguments(record_id, consumer)) == 1
 

@@ -80,8 +80,10 @@ class Record:
 def parse_id(value: object) -> UUID:
     if isinstance(value, UUID):
         return value
+    # Some brokers hand headers over as bytes.
+    text = value.decode(errors="replace") if isinstance(value, bytes) else str(value)
     try:
-        return UUID(str(value).strip().lower())
+        return UUID(text.strip().lower())
     except ValueError:
         raise InvalidRecordError(
             f"The id {value!r:.60} is not a UUID. Pass a UUID or its text; "

@@ -89,18 +89,12 @@ class ThrowawayPostgres:
     def create_database(self) -> str:
         """Create an empty database and return its URL."""
         name = f"test_{secrets.token_hex(6)}"
-        options = server_process_options()
-        options["env"]["PGPASSWORD"] = self._password
-        address = ["-h", _HOST, "-p", str(self.port), "-U", _SUPERUSER]
-        result = subprocess.run(
-            [self.bin_dir / "createdb", "-w", *address, "-T", "template0", name],
-            capture_output=True,
-            text=True,
-            **options,
-        )
-        if result.returncode:
-            raise PostgresLaunchError(f"Could not create a database: {result.stderr.strip()}")
+        self._run_client("createdb", "--template=template0", name)
         return self._dsn_of(name)
+
+    def drop_database(self, dsn: str) -> None:
+        """Remove a database that `create_database` made, and end its connections."""
+        self._run_client("dropdb", "--force", dsn.rpartition("/")[2])
 
     def start(self) -> None:
         """Start again after `stop`, with the same port and data. Returns once it is ready."""
@@ -128,6 +122,15 @@ class ThrowawayPostgres:
 
     def _dsn_of(self, database: str) -> str:
         return f"postgresql://{_SUPERUSER}:{self._password}@{_HOST}:{self.port}/{database}"
+
+    def _run_client(self, program: str, *arguments: str) -> None:
+        options = server_process_options()
+        options["env"]["PGPASSWORD"] = self._password
+        address = ["-h", _HOST, "-p", str(self.port), "-U", _SUPERUSER]
+        command: list[str | Path] = [self.bin_dir / program, "-w", *address, *arguments]
+        result = subprocess.run(command, capture_output=True, text=True, **options)
+        if result.returncode:
+            raise PostgresLaunchError(f"{program} failed: {result.stderr.strip()}")
 
     def _create_cluster(self, folder: Path) -> None:
         home = folder / "server"

@@ -22,22 +22,20 @@ CREATE OR REPLACE FUNCTION write_one(
 ) RETURNS integer
 LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
 DECLARE
-    record_id uuid := id::uuid;
     place bigint := next_seq();
-    due_at timestamptz;
 BEGIN
     INSERT INTO log (id, seq, topic, key, content_type, headers, payload)
-    VALUES (record_id, place, topic, key, content_type, headers::json, payload)
+    VALUES (id::uuid, place, topic, key, content_type, headers::json, payload)
     ON CONFLICT DO NOTHING;
     IF NOT FOUND THEN
         RETURN 0;
     ELSIF deliver_at IS NULL THEN
         INSERT INTO queue (seq, id, topic, key_hash, size)
-        VALUES (place, record_id, topic, key_hash(key), record_size(payload, headers));
+        VALUES (place, id::uuid, topic, key_hash(key), record_size(payload, headers));
     ELSE
-        due_at := due_time(deliver_at);
         INSERT INTO queue (seq, id, topic, size, state, due, ready_at)
-        VALUES (place, record_id, topic, record_size(payload, headers), 'due', due_at, due_at);
+        SELECT place, id::uuid, topic, record_size(payload, headers), 'due', due_at, due_at
+        FROM due_time(deliver_at) AS due_at;
     END IF;
     -- An expression costs less than PERFORM, which starts the executor.
     RETURN CASE WHEN wake() IS NOT NULL THEN 1 END;

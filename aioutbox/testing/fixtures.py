@@ -1,0 +1,66 @@
+"""pytest fixtures. Opt in with `pytest_plugins = ["aioutbox.testing.fixtures"]`."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator, Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+import asyncpg
+
+import aioutbox
+from aioutbox.testing import MemoryBroker, ThrowawayPostgres
+
+try:
+    import pytest
+    import pytest_asyncio
+except ImportError as error:
+    raise ImportError(f"The fixtures need {error.name}: install aioutbox[testing].") from error
+
+
+@pytest.fixture(scope="session")
+def outbox_postgres() -> Iterator[ThrowawayPostgres]:
+    """One throwaway server for the whole run."""
+    with ThrowawayPostgres({"fsync": "off"}) as server:
+        yield server
+
+
+@pytest.fixture
+def outbox_dsn(outbox_postgres: ThrowawayPostgres) -> Iterator[str]:
+    """The URL of a new database that holds only the outbox's schema."""
+    dsn = outbox_postgres.create_database()
+    # In a thread, because asyncio.run would unset the event loop of the tests.
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(asyncio.run, _migrate(dsn)).result()
+    yield dsn
+    outbox_postgres.drop_database(dsn)
+
+
+@pytest_asyncio.fixture
+async def outbox_pool(outbox_dsn: str) -> AsyncIterator[asyncpg.Pool]:
+    """An asyncpg pool on that database."""
+    pool = await asyncpg.create_pool(outbox_dsn, min_size=0)
+    yield pool
+    # close() would wait for good on a connection that a failed test still holds.
+    pool.terminate()
+
+
+@pytest.fixture
+def outbox_broker() -> MemoryBroker:
+    """The broker that `outbox` publishes to."""
+    return MemoryBroker()
+
+
+@pytest_asyncio.fixture
+async def outbox(outbox_broker: MemoryBroker, outbox_dsn: str) -> AsyncIterator[aioutbox.Outbox]:
+    """A running outbox between `outbox_dsn` and `outbox_broker`."""
+    async with aioutbox.Outbox(outbox_broker, outbox_dsn) as running:
+        yield running
+
+
+async def _migrate(dsn: str) -> None:
+    conn = await asyncpg.connect(dsn)
+    try:
+        await conn.execute(aioutbox.migration_sql())
+    finally:
+        await conn.close()
