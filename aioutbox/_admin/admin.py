@@ -1,0 +1,254 @@
+"""The operator's view of an outbox."""
+
+import time
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import asdict, replace
+from typing import Any, Self, TypeAlias, Unpack
+from uuid import UUID
+
+from aioutbox._admin import decoding
+from aioutbox._admin.filters import Filters, Selection, checked_cursor, record_id
+from aioutbox._admin.results import (
+    Explanation,
+    FailureGroup,
+    Page,
+    RecordInfo,
+    RelayInfo,
+    Stats,
+    StoredRecord,
+    Throughput,
+)
+from aioutbox._admin.times import duration
+from aioutbox._admin.why import MOST_AHEAD, explain, explain_unknown
+from aioutbox._errors import ConfigurationError
+from aioutbox._options import DEFAULT_SCHEMA, Duration, count, flag
+from aioutbox._record import MAX_TOPIC_BYTES, Status, check_text
+from aioutbox._store.admin import AdminStore, Search, Verb
+from aioutbox._store.connections import Pool, source_for
+from aioutbox._store.database import Database
+
+Progress: TypeAlias = Callable[[int], object] | None
+
+MAX_PAGE = 10_000
+_MOST_TOPICS = 200
+_MOST_KEYS = 20
+_GROUPED_FAILURES = 10_000
+_MOST_GROUPS = 100
+# Records per change, which bounds how long their locks keep a relay waiting.
+_BATCH = 1000
+# Records that one statement of a search looks at. It grows while matches are scarce.
+_FIRST_REACH = 2000
+_LONGEST_REACH = 50_000
+_CHANGEABLE = {
+    "requeue": {Status.PENDING, Status.FAILED, Status.DONE},
+    "skip": {Status.PENDING, Status.FAILED},
+    "fail": {Status.PENDING},
+}
+
+
+class Admin:
+    """Inspects and repairs an outbox. It needs no running relay, and its reads need only SELECT.
+
+    `database` is an `asyncpg.Pool`, which is never closed, or a DSN. With a DSN each call connects
+    anew, unless it is made inside `async with admin`.
+
+    `on_progress`, where a call has it, gets the running total after each batch.
+    """
+
+    def __init__(self, database: Pool | str | Database, *, schema: str = DEFAULT_SCHEMA) -> None:
+        if not isinstance(database, Database):
+            database = Database(source_for("database", database), schema)
+        self.schema = database.schema
+        self._store = AdminStore(database)
+        self._entered: list[ExitStack] = []
+
+    async def __aenter__(self) -> Self:
+        self._entered.append(ExitStack())
+        self._entered[-1].enter_context(self._connected())
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        self._entered.pop().close()
+
+    async def stats(self, *, exact: bool = False) -> Stats:
+        """The backlog. A large one is estimated, unless `exact` asks to read all of it."""
+        found = await self._store.read("backlog", flag("exact", exact), _MOST_TOPICS, _MOST_KEYS)
+        return decoding.stats(found)
+
+    async def get(self, id: UUID | str) -> StoredRecord | None:
+        """The record, or None if it was never committed or has been pruned."""
+        found = await self._store.get(record_id(id))
+        return found and decoding.stored_record(*found)
+
+    async def why(self, id: UUID | str) -> Explanation:
+        """What the record is waiting for, and what to do about it."""
+        asked = record_id(id)
+        with self._connected():
+            facts = await self._situation(asked)
+            if facts is None:
+                return explain_unknown(asked)
+            blocker = await self._situation(facts.blocker) if facts.blocker else None
+        if blocker and blocker.record.status is Status.DONE:  # Since the first look.
+            blocker = None
+        return explain(facts, blocker, self.schema)
+
+    async def list(
+        self,
+        *,
+        limit: int = 100,
+        cursor: str | None = None,
+        patience: Duration | None = None,
+        **filters: Unpack[Filters],
+    ) -> Page:
+        """Matching records of any status, oldest first.
+
+        The search goes on until the page is full or no record is left. Given `patience`, it stops
+        after about that long, and the page may be short, even empty, and still have a cursor.
+        """
+        count("limit", limit, most=MAX_PAGE)
+        wanted, cursor = asdict(Selection.of(filters)), checked_cursor(cursor)
+        allowed = float("inf") if patience is None else duration("patience", patience)
+        deadline, reach = time.monotonic() + allowed, max(_FIRST_REACH, limit)
+        records: tuple[RecordInfo, ...] = ()
+        with self._connected():
+            while True:
+                want = limit - len(records)
+                found, cursor = await self._store.find("find_records", wanted, cursor, reach, want)
+                records += tuple(map(decoding.record_info, found))
+                if cursor is None or len(records) == limit or time.monotonic() > deadline:
+                    return Page(records, cursor)
+                reach = min(4 * reach, _LONGEST_REACH)
+
+    async def count(self, *, on_progress: Progress = None, **filters: Unpack[Filters]) -> int:
+        """How many records `list` would give. It is exact, so it takes as long as their search."""
+        total, wanted = 0, asdict(Selection.of(filters))
+        with self._connected():
+            async for found in self._search("find_count", wanted, _LONGEST_REACH):
+                total = _report(total + found, on_progress)
+        return total
+
+    async def failures(self) -> Sequence[FailureGroup]:
+        """Failed records grouped by error, the largest group first; at most 100 groups."""
+        found = await self._store.read("failure_groups", _GROUPED_FAILURES, _MOST_GROUPS)
+        return [decoding.failure_group(group) for group in found]
+
+    async def relays(self) -> Sequence[RelayInfo]:
+        """The running relays, then those that died in about the last hour."""
+        return [decoding.relay_info(relay) for relay in await self._store.read("relays")]
+
+    async def throughput(
+        self, window: Duration | str = 300, *, steps: int = 60
+    ) -> Sequence[Throughput]:
+        """Records that became done in each equal step of the last `window`, oldest first."""
+        step = duration("window", window) / count("steps", steps, most=1000)
+        found = await self._store.read("throughput", step, steps)
+        return [decoding.throughput(entry, step) for entry in found]
+
+    async def requeue(
+        self, *ids: UUID | str, on_progress: Progress = None, **filters: Unpack[Filters]
+    ) -> int:
+        """Retry failed or retrying records now, in their place; replay delivered ones.
+
+        Like `skip` and `fail`, it takes ids or filters and returns how many records changed.
+        Filters match `FAILED` unless `status` says otherwise. Beside ids, `status` leaves out those
+        that no longer have it. Records under a live lease are left alone.
+        """
+        return await self._change("requeue", ids, filters, on_progress)
+
+    async def skip(
+        self, *ids: UUID | str, on_progress: Progress = None, **filters: Unpack[Filters]
+    ) -> int:
+        """Make records `DONE` without publishing them, which frees their keys."""
+        return await self._change("skip", ids, filters, on_progress)
+
+    async def fail(
+        self, *ids: UUID | str, on_progress: Progress = None, **filters: Unpack[Filters]
+    ) -> int:
+        """Make pending records `FAILED`. Each then holds its key."""
+        return await self._change("fail", ids, filters, on_progress)
+
+    async def pause(self, topic: str) -> bool:
+        """Stop every relay from claiming the topic's records. False if it was already paused."""
+        check_text("topic", topic, MAX_TOPIC_BYTES)
+        return await self._store.set_paused(topic, True)
+
+    async def resume(self, topic: str) -> bool:
+        """Undo `pause`. False if the topic was not paused."""
+        check_text("topic", topic, MAX_TOPIC_BYTES)
+        return await self._store.set_paused(topic, False)
+
+    async def prune(self, retention: Duration | str, *, on_progress: Progress = None) -> int:
+        """Forget the records that have been `DONE` for longer than `retention`, and their ids."""
+        total, kept = 0, duration("retention", retention, allow_zero=True)
+        began = time.monotonic()
+        with self._connected():
+            # The cutoff stands still, or a busy relay would keep this going for ever.
+            while (pruned := await self._store.prune(kept + time.monotonic() - began)) is not None:
+                total = _report(total + pruned, on_progress)
+        return total
+
+    def _connected(self) -> AbstractContextManager[None]:
+        return self._store.database.source.kept_open()
+
+    async def _situation(self, id: UUID) -> decoding.Situation | None:
+        found = await self._store.read("record_situation", str(id), MOST_AHEAD)
+        return decoding.situation(found) if found else None
+
+    async def _search(
+        self, search: Search, wanted: dict[str, object], want: int
+    ) -> AsyncIterator[Any]:
+        cursor, reach = None, max(_FIRST_REACH, want)
+        while True:
+            found, cursor = await self._store.find(search, wanted, cursor, reach, want)
+            yield found
+            if cursor is None:
+                return
+            if search == "find_ids":
+                reach = _FIRST_REACH if len(found) == want else min(4 * reach, _LONGEST_REACH)
+
+    async def _change(
+        self, verb: Verb, ids: Sequence[object], filters: Filters, on_progress: Progress
+    ) -> int:
+        selection = selection_to_change(verb, ids, filters)
+        if selection.status not in {None, *_CHANGEABLE[verb]}:
+            return 0
+        total = 0
+        with self._connected():
+            async for batch in self._batches_of(ids) if ids else self._batches_like(selection):
+                if batch:
+                    total += await self._store.set_status(verb, batch, selection.status)
+                _report(total, on_progress)
+        return total
+
+    async def _batches_of(self, ids: Sequence[object]) -> AsyncIterator[Sequence[str]]:
+        distinct = [*{str(record_id(id)) for id in ids}]
+        if len(distinct) > _BATCH:
+            distinct = await self._store.oldest_first(distinct)
+        for start in range(0, len(distinct), _BATCH):
+            yield distinct[start : start + _BATCH]
+
+    async def _batches_like(self, selection: Selection) -> AsyncIterator[Sequence[str]]:
+        # Oldest first, so that replays keep key order. A replay draws a seq above the top, so
+        # the search cannot meet the record again.
+        wanted = asdict(selection) | {"top": await self._store.last_seq()}
+        async for batch in self._search("find_ids", wanted, _BATCH):
+            yield batch
+
+
+def selection_to_change(verb: Verb, ids: Sequence[object], filters: Filters) -> Selection:
+    """Refuses a change that does not say clearly which records it is about."""
+    selection = Selection.of(filters)
+    if not ids and selection == Selection():
+        raise ConfigurationError(
+            f"{verb} needs ids or at least one filter: status, topic, key, since, until or error."
+        )
+    if ids and selection != Selection(selection.status):
+        raise ConfigurationError(f"{verb} takes ids or filters, not both. Drop one of the two.")
+    return selection if ids else replace(selection, status=selection.status or Status.FAILED)
+
+
+def _report(total: int, on_progress: Progress) -> int:
+    if on_progress:
+        on_progress(total)
+    return total

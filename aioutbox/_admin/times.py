@@ -1,0 +1,117 @@
+"""Times and durations as people type and read them."""
+
+import re
+from contextlib import suppress
+from datetime import UTC, date, datetime, time, timedelta
+from typing import TypeAlias
+
+from aioutbox._errors import ConfigurationError
+from aioutbox._options import seconds
+
+Moment: TypeAlias = datetime | date | timedelta | str
+
+_LONGEST_TEXT = 64
+_UNITS = {
+    spelling: length
+    for length, spellings in {
+        0.001: "ms",
+        1: "s sec secs second seconds",
+        60: "m min mins minute minutes",
+        3600: "h hr hrs hour hours",
+        86400: "d day days",
+        604800: "w wk wks week weeks",
+    }.items()
+    for spelling in spellings.split()
+}
+_PART = r"(\d+(?:\.\d+)?|\.\d+)\s*([a-z]+)"
+_DATE = re.compile(r"^(\d{4})[-/.](\d\d?)[-/.](\d\d?)(?!\d)")
+_DAYS_BACK = {"TODAY": 0, "YESTERDAY": 1}
+
+
+def duration(name: str, value: object, *, allow_zero: bool = False) -> float:
+    """Seconds, from seconds, a timedelta, or text such as "1h 30m"."""
+    if isinstance(value, str):
+        length = 0.0 if value.strip() == "0" else _read_duration(name, value)
+        if length is None:
+            raise ConfigurationError(
+                f"{name}={value!r:.70} is not a duration. Give a unit, as in 30s, 15m, 2h or 7d."
+            )
+        value = length
+    return seconds(name, value, allow_zero=allow_zero)
+
+
+def moment(name: str, value: object) -> datetime:
+    """A duration means that long ago. Text with no time zone is in this machine's."""
+    given = _read_moment(name, value) if isinstance(value, str) else value
+    if isinstance(given, timedelta):
+        return datetime.now(UTC) - timedelta(seconds=seconds(name, abs(given), allow_zero=True))
+    if isinstance(value, datetime) and value.utcoffset() is None:
+        raise ConfigurationError(
+            f"{name} is a naive datetime, so its time zone is unknown. "
+            "Give it one, as in datetime.now(UTC), or pass a timedelta."
+        )
+    if isinstance(given, date):
+        with suppress(ValueError, OverflowError):
+            exact = given if isinstance(given, datetime) else datetime.combine(given, time())
+            return exact.astimezone(UTC)
+    raise ConfigurationError(
+        f"{name}={value!r:.70} is not a time. Give an age (15m, 2h, 7d), a time today (14:30), "
+        "or a date with the year first (2026-03-01, 2026-03-01 14:30, 2026-03-01T14:30Z)."
+    )
+
+
+def _read_duration(name: str, text: str) -> float | None:
+    lowered = text.strip().lower()
+    if len(text) > _LONGEST_TEXT or not re.fullmatch(rf"(?:{_PART}[\s,]*)+", lowered):
+        return None
+    if re.search(r"\d\s*M\s*(?:$|AGO)", text):
+        raise ConfigurationError(
+            f"{name}={text!r} could mean minutes or months. Write 'min', or a number of days."
+        )
+    parts = re.findall(_PART, lowered)
+    if not all(unit in _UNITS for _, unit in parts):
+        return None
+    return sum(float(number) * _UNITS[unit] for number, unit in parts)
+
+
+def _read_moment(name: str, text: str) -> datetime | timedelta | None:
+    if len(text) > _LONGEST_TEXT:
+        return None
+    age = _read_duration(name, re.sub(r"(?i)^\s*-|\s*ago\s*$", "", text))
+    words = " ".join(text.upper().split())
+    if age is not None or words == "NOW":
+        return timedelta(seconds=seconds(name, age or 0, allow_zero=True))
+    if re.match(r"\d\d?:", words):
+        words = f"TODAY {words}"
+    day, _, rest = words.partition(" ")
+    if day in _DAYS_BACK:
+        words = f"{date.today() - timedelta(_DAYS_BACK[day])} {rest}".strip()
+    words = _DATE.sub(lambda match: "{}-{:0>2}-{:0>2}".format(*match.groups()), words)
+    words = re.sub(r"(?<=[ T])(?=\d:)", "0", words)
+    words = re.sub(r" ?(?:UTC|GMT|Z)$", "+00:00", words).replace(" +", "+").replace(" -", "-")
+    # fromisoformat would read the zone after a bare date as a time of day.
+    words = re.sub(r"^([\d-]{10})(?=[+-])", r"\1T00:00", words)
+    try:
+        return datetime.fromisoformat(words)
+    except ValueError:
+        return None
+
+
+def spell_age(age: float) -> str:
+    """The two largest units, as in "2h 5m"."""
+    if age < 10:
+        return f"{max(age, 0):.1f}s"
+    minutes, secs = divmod(round(age), 60)
+    hours, minutes = divmod(minutes, 60)
+    days, hours = divmod(hours, 24)
+    parts = [(days, "d"), (hours, "h"), (minutes, "m"), (secs, "s")]
+    while not parts[0][0]:
+        del parts[0]
+    return " ".join(f"{number}{unit}" for number, unit in parts[:2] if number)
+
+
+def spell_time(at: datetime) -> str:
+    """In this machine's zone, and in a form that `moment` reads back."""
+    with suppress(ValueError, OverflowError):
+        at = at.astimezone()
+    return at.isoformat(" ", "seconds").replace("+00:00", " UTC")

@@ -1,0 +1,72 @@
+"""The statements behind `Admin`."""
+
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any, Literal, TypeAlias
+from uuid import UUID
+
+import asyncpg
+
+from aioutbox._retry import RetryPolicy
+from aioutbox._store.database import Database
+from aioutbox._store.migrate import ensure_schema
+
+Verb: TypeAlias = Literal["requeue", "skip", "fail"]
+Search: TypeAlias = Literal["find_records", "find_ids", "find_count"]
+
+# Only errors that prove a rollback: after any other, a replay may already have committed.
+_ROLLED_BACK = (asyncpg.DeadlockDetectedError, asyncpg.LockNotAvailableError)
+_RETRY = RetryPolicy(backoff_retries=3, is_transient=lambda error: isinstance(error, _ROLLED_BACK))
+
+
+class AdminStore:
+    def __init__(self, database: Database) -> None:
+        self.database = database
+        self._schema_checked = False
+
+    async def read(self, name: str, *args: object) -> Any:
+        """Run a statement whose answer is one JSON text."""
+        return json.loads((await self._run(name, *args))[0][0] or "null")
+
+    async def get(self, id: UUID) -> tuple[Any, str | None, bytes] | None:
+        """The record's description, its headers as JSON, and its payload."""
+        rows = await self._run("get_record", str(id))
+        return (json.loads(rows[0][0]), rows[0][1], rows[0][2]) if rows else None
+
+    async def find(
+        self,
+        search: Search,
+        filters: Mapping[str, object],
+        after: str | None,
+        reach: int,
+        want: int,
+    ) -> tuple[Any, str | None]:
+        """Up to `want` matches among the next `reach` records, and where to go on."""
+        encoded = json.dumps(filters, default=datetime.isoformat)
+        found, cursor = (await self._run(search, encoded, after, reach, want))[0]
+        return json.loads(found), cursor
+
+    async def last_seq(self) -> int:
+        return int((await self._run("last_seq"))[0][0])
+
+    async def oldest_first(self, ids: Sequence[str]) -> list[str]:
+        return [row[0] for row in await self._run("oldest_first", ids)]
+
+    async def set_status(self, verb: Verb, ids: Sequence[str], expected: str | None) -> int:
+        return int((await self._run("set_status", verb, ids, expected))[0][0])
+
+    async def set_paused(self, topic: str, paused: bool) -> bool:
+        return bool((await self._run("set_paused", topic, paused))[0][0])
+
+    async def prune(self, retention: float) -> int | None:
+        """One batch. None when nothing is left."""
+        pruned: int | None = (await self._run("prune", retention))[0][0]
+        return pruned
+
+    async def _run(self, name: str, *args: object) -> list[asyncpg.Record]:
+        with self.database.source.kept_open():
+            if not self._schema_checked:
+                await ensure_schema(self.database, migrate=False)
+                self._schema_checked = True
+            return await _RETRY.call(self.database.run, name, *args)

@@ -1,0 +1,171 @@
+-- Finding records for operators. Nothing here or in the next files writes, so SELECT is enough.
+-- Filters have no index, which every write would pay for. Each call reads a bounded stretch
+-- instead, and says where the next one starts.
+
+-- Errors that differ only in ids, addresses or long numbers share a code.
+CREATE OR REPLACE FUNCTION error_code(error text) RETURNS text
+LANGUAGE sql STABLE RETURN left(encode(sha256(convert_to(regexp_replace(
+    coalesce(error, '') COLLATE "C",
+    '[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}|[0-9a-f]{12,}|[0-9][0-9,.]{2,}[0-9]',
+    '#', 'g'), 'UTF8')), 'hex'), 8);
+
+-- Undelivered records, by seq.
+CREATE OR REPLACE FUNCTION find_in_queue(
+    filter jsonb, after_seq bigint, reach integer, want integer,
+    OUT ids uuid[], OUT last_seq bigint, OUT finished boolean
+) LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    its_status text := filter ->> 'status';
+    its_topic text := filter ->> 'topic';
+    its_key text := filter ->> 'key';
+    its_error text := filter ->> 'error';
+    since timestamptz := filter ->> 'since';
+    until timestamptz := filter ->> 'until';
+    top bigint := coalesce(filter ->> 'top', '9223372036854775807');
+    failed bigint[];
+    edge bigint;
+    seqs bigint[];
+BEGIN
+    -- The index of failed rows is not in seq order, so it serves only while they are few.
+    IF its_status = 'failed' THEN
+        failed := ARRAY(SELECT q.seq FROM queue q WHERE q.state = 'failed'
+                        ORDER BY q.topic LIMIT 20001);
+    END IF;
+    IF cardinality(failed) <= 20000 THEN
+        failed := ARRAY(SELECT s FROM unnest(failed) s WHERE s > after_seq AND s <= top);
+    ELSE
+        failed := NULL;
+        edge := (SELECT q.seq FROM queue q WHERE q.seq > after_seq AND q.seq <= top
+                 ORDER BY q.seq OFFSET reach LIMIT 1);
+    END IF;
+
+    SELECT coalesce(array_agg(m.id), '{}'), array_agg(m.seq) INTO ids, seqs FROM (
+        SELECT q.id, q.seq FROM (
+            (SELECT * FROM queue WHERE seq = ANY (failed) ORDER BY seq)
+            UNION ALL
+            (SELECT * FROM queue
+             WHERE failed IS NULL AND seq > after_seq AND seq <= coalesce(edge, top) ORDER BY seq)
+        ) q
+        WHERE (its_status IS NULL OR status_of(q.state, q.lease_until) = its_status)
+          AND (its_topic IS NULL OR q.topic = its_topic)
+          AND (its_key IS NULL OR q.key_hash = (SELECT key_hash(its_key)))
+          AND (its_error IS NULL OR q.last_error IS NOT NULL
+               AND error_code(q.last_error) IN (lower(its_error), (SELECT error_code(its_error))))
+          AND (num_nonnulls(its_key, since, until) = 0 OR (
+               SELECT (its_key IS NULL OR l.key = its_key)
+                      AND coalesce(l.created_at >= since, true)
+                      AND coalesce(l.created_at < until, true)
+               FROM log l WHERE l.id = q.id))
+        ORDER BY q.seq LIMIT want + 1) m;
+
+    finished := edge IS NULL AND cardinality(ids) <= want;
+    last_seq := CASE WHEN cardinality(ids) > want THEN seqs[want] ELSE edge END;
+    ids := ids[:want];
+END $$;
+
+-- Records of any status, by the time of their write. A batch shares one time, so seq breaks ties.
+CREATE OR REPLACE FUNCTION find_in_log(
+    filter jsonb, after_time timestamptz, after_seq bigint, reach integer, want integer,
+    OUT ids uuid[], OUT last_time timestamptz, OUT last_seq bigint, OUT finished boolean
+) LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    only_done boolean := filter ->> 'status' IS NOT NULL;
+    its_topic text := filter ->> 'topic';
+    its_key text := filter ->> 'key';
+    since timestamptz := greatest((filter ->> 'since')::timestamptz, after_time);
+    until timestamptz := coalesce(filter ->> 'until', 'infinity');
+    top bigint := coalesce(filter ->> 'top', '9223372036854775807');
+    edge timestamptz := (
+        SELECT l.created_at FROM log l WHERE l.created_at > since AND l.created_at < until
+        ORDER BY l.created_at OFFSET reach LIMIT 1);
+    times timestamptz[];
+    seqs bigint[];
+BEGIN
+    SELECT coalesce(array_agg(m.id), '{}'), array_agg(m.created_at), array_agg(m.seq)
+    INTO ids, times, seqs FROM (
+        SELECT * FROM (
+            SELECT l.id, l.created_at, l.seq FROM log l
+            WHERE l.created_at BETWEEN since AND coalesce(edge, until) AND l.created_at < until
+              AND (l.created_at > after_time OR l.seq > after_seq) AND l.seq <= top
+              AND (its_topic IS NULL OR l.topic = its_topic)
+              AND (its_key IS NULL OR l.key = its_key)
+            ORDER BY l.created_at, l.seq OFFSET 0) l
+        WHERE NOT only_done OR (SELECT true FROM queue q WHERE q.seq = l.seq) IS NULL
+        LIMIT want + 1) m;
+
+    finished := edge IS NULL AND cardinality(ids) <= want;
+    last_time := CASE WHEN cardinality(ids) > want THEN times[want] ELSE edge END;
+    last_seq := CASE WHEN cardinality(ids) > want THEN seqs[want] ELSE top END;
+    ids := ids[:want];
+END $$;
+
+-- Up to `want` matches among about `reach` records. A cursor is "microseconds.seq", and NULL at
+-- either end. The filter's `top` leaves out what was written or replayed after that seq was drawn.
+CREATE OR REPLACE FUNCTION find_records(
+    filter text, after text, reach integer, want integer, OUT ids uuid[], OUT next text
+) LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    wanted jsonb := filter::jsonb;
+    after_seq bigint := coalesce(split_part(after, '.', 2), '-1');
+    after_time timestamptz := coalesce(
+        timestamptz 'epoch' + split_part(after, '.', 1)::bigint * interval '1 microsecond',
+        '-infinity');
+BEGIN
+    IF wanted ->> 'status' <> 'done' OR wanted ->> 'error' IS NOT NULL THEN
+        SELECT f.ids, CASE WHEN NOT f.finished THEN '0.' || f.last_seq END
+        INTO ids, next FROM find_in_queue(wanted, after_seq, reach, want) f;
+    ELSE
+        SELECT f.ids, CASE WHEN NOT f.finished
+            THEN (extract(epoch FROM f.last_time) * 1000000)::bigint || '.' || f.last_seq END
+        INTO ids, next FROM find_in_log(wanted, after_time, after_seq, reach, want) f;
+    END IF;
+END $$;
+
+-- A JSON array with the records that exist, in the order given.
+CREATE OR REPLACE FUNCTION describe_records(ids uuid[]) RETURNS json
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (
+        SELECT coalesce(json_agg(json_build_object(
+            'id', l.id, 'topic', l.topic, 'key', l.key, 'content_type', l.content_type,
+            'size', octet_length(l.payload), 'created_at', l.created_at, 'replay', l.replay,
+            'skipped', l.skipped, 'status', status_of(q.state, q.lease_until),
+            'attempts', q.attempts, 'last_error', q.last_error, 'failed_at', q.failed_at,
+            'due_at', CASE WHEN q.state = 'due' AND q.due > now() THEN q.due END
+        ) ORDER BY asked.place), '[]')
+        FROM unnest(ids) WITH ORDINALITY asked(id, place)
+        JOIN LATERAL (SELECT * FROM log WHERE log.id = asked.id OFFSET 0) l ON true
+        LEFT JOIN LATERAL (SELECT * FROM queue WHERE queue.seq = l.seq OFFSET 0) q ON true);
+END $$;
+
+-- What decides when a record goes out, as JSON. NULL if there is no such record.
+CREATE OR REPLACE FUNCTION record_situation(record_id uuid, most_ahead integer) RETURNS json
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    described json := describe_records(ARRAY[record_id]) -> 0;
+    its queue;
+    blocker uuid;
+    ahead bigint;
+BEGIN
+    IF described IS NULL THEN
+        RETURN NULL;
+    END IF;
+    SELECT * INTO its FROM queue q WHERE q.seq = (SELECT l.seq FROM log l WHERE l.id = record_id);
+    SELECT count(*) FILTER (WHERE e.state <> 'failed' AND e.ready_at <= now()),
+           (array_agg(e.id) FILTER (WHERE e.key_hash = its.key_hash))[1]
+    INTO ahead, blocker
+    FROM (SELECT q.id, q.key_hash, q.state, q.ready_at FROM queue q WHERE q.seq < its.seq
+          ORDER BY q.seq LIMIT most_ahead) e;
+    -- Fresh rows have no index by key, but a row that is stuck is not fresh.
+    blocker := coalesce(blocker, (
+        SELECT q.id FROM queue q
+        WHERE q.key_hash BETWEEN its.key_hash AND its.key_hash AND q.state <> 'fresh'
+          AND (q.key_hash, q.seq) < (its.key_hash, its.seq)
+        ORDER BY q.key_hash, q.seq LIMIT 1));
+    RETURN json_build_object(
+        'record', described, 'now', now(), 'ahead', ahead, 'blocker', blocker,
+        'scheduled', its.ready_at > now(), 'lease_until', its.lease_until,
+        'holder', (SELECT r.name FROM relay r WHERE r.id = its.relay),
+        'relays', (SELECT count(*) FROM relay r WHERE r.expires_at > now()),
+        'topic', topic_condition(its.topic));
+END $$;

@@ -1,0 +1,14 @@
+-- name: set_status
+SELECT {schema}.set_status($1, $2::text[]::uuid[], $3);
+
+-- name: set_paused
+SELECT {schema}.set_paused($1, $2);
+
+-- name: last_seq
+SELECT last_value FROM {schema}.queue_seq;
+
+-- name: oldest_first
+-- The order in which a replay sends them.
+SELECT l.id::text FROM unnest($1::text[]::uuid[]) asked(id),
+LATERAL (SELECT * FROM {schema}.log WHERE log.id = asked.id OFFSET 0) l
+ORDER BY l.created_at, l.seq;
