@@ -30,14 +30,12 @@ def split_url(url: object, *schemes: str) -> SplitResult:
     return parts
 
 
-def check_options(
-    function: Callable[..., object],
-    options: Mapping[str, object],
-    hint: str = "Check its spelling.",
-) -> None:
+def check_options(function: Callable[..., object], options: Mapping[str, object]) -> None:
     """Connecting is lazy, so a misspelt option would otherwise pass for an outage."""
     if unknown := options.keys() - inspect.signature(function).parameters.keys():
-        raise ConfigurationError(f"{function.__qualname__} has no option {min(unknown)!r}. {hint}")
+        raise ConfigurationError(
+            f"{function.__qualname__} has no option {min(unknown)!r}. Check its spelling."
+        )
 
 
 def check_count(name: str, value: object) -> int:

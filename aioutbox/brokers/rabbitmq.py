@@ -17,7 +17,7 @@ from aioutbox.brokers._batching import (
     too_large,
 )
 from aioutbox.brokers._extras import needs_extra
-from aioutbox.brokers._settings import check_options, refuse_options, split_url
+from aioutbox.brokers._settings import refuse_options, split_url
 
 with needs_extra("rabbitmq"):
     import aio_pika
@@ -53,7 +53,7 @@ class RabbitMQBroker(BatchingBroker[_Session, _Message]):
     """Publishes to `exchange` (`amq.topic` by default), with the topic as the routing key.
 
     `url` is a URL, which may end in `?exchange=name`, or the application's aio-pika connection,
-    which is never closed. `options` go to `aio_pika.connect`, as in `ssl_context=`.
+    which is never closed. `ssl_context`, `client_properties` and `timeout` go to aio-pika.
     """
 
     _name = "RabbitMQ"
@@ -77,7 +77,12 @@ class RabbitMQBroker(BatchingBroker[_Session, _Message]):
         else:
             parts = split_url(url, "amqp", "amqps")
             self._url, query = parts.geturl(), parse_qs(parts.query, keep_blank_values=True)
-            check_options(aio_pika.connect, options, hint="AMQP settings go in the URL's query.")
+            # Given a URL, the client would silently ignore `login=` and the like.
+            if ignored := options.keys() - {"ssl_context", "client_properties", "timeout"}:
+                raise ConfigurationError(
+                    f"RabbitMQBroker has no option {min(ignored)!r}. Credentials and AMQP "
+                    "settings go in the URL, as in amqp://user:password@host/vhost?heartbeat=30."
+                )
         self._exchange = query.get("exchange", ["amq.topic"])[0] if exchange is None else exchange
         try:
             aiormq.spec.Basic.Publish(exchange=self._exchange)

@@ -1,0 +1,115 @@
+"""Slow, dead and refused connections, and clients that the application owns."""
+
+import asyncio
+import contextlib
+import ssl
+import subprocess
+
+import aio_pika
+import aiohttp
+import nats
+import pytest
+from aiokafka import AIOKafkaProducer
+from redis.asyncio import Redis
+
+from aioutbox import TransientError
+from aioutbox.brokers import broker_from_url
+from aioutbox.brokers.aws import SqsBroker
+from aioutbox.brokers.kafka import KafkaBroker
+from aioutbox.brokers.nats import NatsBroker
+from aioutbox.brokers.rabbitmq import RabbitMQBroker
+from aioutbox.brokers.redis import RedisBroker
+from aioutbox.brokers.webhook import WebhookBroker
+from tests.brokers.rigs import delivery, publish_until_acknowledged
+from tests.support.proxy import Proxy
+from tests.support.servers import NatsServer
+
+
+@pytest.mark.parametrize("kind", ["nats", "redis", "rabbitmq"])
+async def test_a_slow_connect_is_shared_and_outlives_its_publishes(rig):
+    async with Proxy(rig.server.port) as proxy:
+        proxy.silence()
+        async with broker_from_url(proxy.reroute(rig.server.url)) as broker:
+            for _ in range(3):
+                with pytest.raises(TimeoutError):
+                    await asyncio.wait_for(broker.publish(rig.topic, b"0", record=delivery()), 0.03)
+            proxy.resume()
+            await broker.publish(rig.topic, b"1", record=delivery())
+            assert len(proxy.connections) == 1
+    assert await rig.payloads() == [b"1"]
+
+
+@pytest.mark.parametrize("kind", ["nats", "redis", "rabbitmq", "webhook"])
+async def test_a_half_open_connection_is_replaced(rig):
+    async with Proxy(rig.server.port) as proxy:
+        broker = broker_from_url(proxy.reroute(rig.server.url), ack_timeout=0.5)
+        async with broker:
+            await publish_until_acknowledged(broker, rig.topic, b"1", delivery())
+            proxy.silence_existing()
+            with pytest.raises(TransientError, match="ack_timeout"):
+                await broker.publish(rig.topic, b"2", record=delivery())
+            await publish_until_acknowledged(broker, rig.topic, b"3", delivery())
+            proxy.cut()
+    assert list(dict.fromkeys(await rig.payloads())) == [b"1", b"3"]
+
+
+@pytest.mark.parametrize("kind", ["redis", "rabbitmq"])
+async def test_a_wrong_password_is_transient_and_never_quoted(rig):
+    url = f"{rig.server.url.partition(':')[0]}://app:hunter2@127.0.0.1:{rig.server.port}"
+    async with broker_from_url(url) as broker:
+        with pytest.raises(TransientError, match=r"(?i)password|refused") as caught:
+            await broker.publish(rig.topic, b"1", record=delivery())
+    assert "hunter2" not in f"{caught.value} {broker!r}"
+
+
+async def test_tls_and_credentials_reach_the_client(tmp_path):
+    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
+    request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext"
+    subprocess.run(
+        [*request.split(), "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate],
+        check=True,
+        capture_output=True,
+    )
+    trust = ssl.create_default_context(cafile=certificate)
+    arguments = f"--tls --tlscert {certificate} --tlskey {key} --user app --pass hunter2"
+    with NatsServer(*arguments.split()) as server:
+        for password, options, complaint in [
+            ("hunter2", {}, "CERTIFICATE_VERIFY_FAILED"),
+            ("hunter3", {"tls": trust}, "Authorization Violation"),
+            ("hunter2", {"tls": trust}, "No JetStream stream"),
+        ]:
+            url = f"tls://app:{password}@127.0.0.1:{server.port}"
+            async with broker_from_url(url, **options) as broker:
+                with pytest.raises(TransientError, match=complaint) as caught:
+                    await broker.publish("orders", b"1", record=delivery())
+            assert password not in str(caught.value)
+
+
+@pytest.mark.parametrize("kind", ["nats", "redis", "rabbitmq", "kafka", "sqs", "webhook"])
+async def test_the_applications_client_is_used_and_left_open(kind, rig):
+    url = rig.server.url
+    async with contextlib.AsyncExitStack() as stack:
+        enter = stack.enter_async_context
+        match kind:
+            case "nats":
+                build, arguments = NatsBroker, {"url": await enter(await nats.connect(url))}
+            case "redis":
+                client = await enter(Redis.from_url(url, decode_responses=True))
+                build, arguments = RedisBroker, {"url": client}
+            case "rabbitmq":
+                connection = await enter(await aio_pika.connect_robust(url))
+                build, arguments = RabbitMQBroker, {"url": connection}
+            case "kafka":
+                servers = rig.server.bootstrap_servers
+                producer = AIOKafkaProducer(bootstrap_servers=servers, enable_idempotence=True)
+                build, arguments = KafkaBroker, {"url": await enter(producer)}
+            case "sqs":
+                queue_url = rig.consumer.address(rig.topic)
+                build, arguments = SqsBroker, {"queue_url": queue_url, "client": rig.consumer.sqs}
+            case _:
+                session = await enter(aiohttp.ClientSession())
+                build, arguments = WebhookBroker, {"url": url, "session": session}
+        for payload in (b"1", b"2"):
+            async with build(**arguments) as broker:
+                await broker.publish(rig.topic, payload, record=delivery(key="k"))
+    assert await rig.payloads() == [b"1", b"2"]

@@ -1,0 +1,145 @@
+"""What is particular to RabbitMQ, Redis and Kafka."""
+
+import asyncio
+
+import pytest
+from aiokafka import AIOKafkaProducer
+from aiokafka.partitioner import DefaultPartitioner
+
+from aioutbox import ConfigurationError, PermanentError, TransientError
+from aioutbox.brokers.kafka import KafkaBroker
+from aioutbox.brokers.rabbitmq import RabbitMQBroker
+from tests.brokers.rigs import delivery, new_topic, outcomes, publish_until_acknowledged
+
+MESSAGE_TOO_LARGE, TOPIC_AUTHORIZATION_FAILED, INVALID_RECORD = 10, 29, 87
+UNKNOWN_TOPIC = 3
+
+
+@pytest.mark.parametrize("kind", ["rabbitmq"])
+class TestRabbitMQ:
+    async def test_messages_are_persistent_and_routed_by_topic(self, rig, adapter):
+        await adapter.publish(rig.topic, b"1", record=delivery())
+        (got,) = await rig.read()
+        assert (got.native.delivery_mode, got.native.routing_key) == (2, rig.topic)
+
+    async def test_a_missing_exchange_is_waited_for(self, unrouted_rig):
+        rig, exchange = unrouted_rig, new_topic()
+        async with RabbitMQBroker(f"{rig.server.url}?exchange={exchange}") as broker:
+            with pytest.raises(TransientError, match="no exchange"):
+                await broker.publish(rig.topic, b"1", record=delivery())
+            async with rig.consumer.channel() as channel:
+                await channel.declare_exchange(exchange, "topic", durable=True)
+            await rig.create_route(exchange=exchange)
+            await broker.publish(rig.topic, b"2", record=delivery())
+        assert await rig.payloads() == [b"2"]
+
+    async def test_a_full_queue_is_transient(self, unrouted_rig):
+        await unrouted_rig.create_route(**{"x-max-length": 0, "x-overflow": "reject-publish"})
+        async with unrouted_rig.broker() as broker:
+            with pytest.raises(TransientError, match="full"):
+                await broker.publish(unrouted_rig.topic, b"1", record=delivery())
+
+    async def test_a_return_is_not_mistaken_for_another_publish_of_its_id(self, rig, adapter):
+        record = delivery()
+        publishes = [adapter.publish(one, b"1", record=record) for one in ("unbound", rig.topic)]
+        results = await asyncio.gather(*publishes, return_exceptions=True)
+        assert list(map(type, results)) == [TransientError, type(None)]
+
+    @pytest.mark.parametrize("names", [["n" * 129], [f"{n:x}" for n in range(15_000)]])
+    async def test_headers_that_amqp_cannot_carry_are_permanent(self, rig, adapter, names):
+        with pytest.raises(PermanentError, match="header"):
+            await adapter.publish(
+                rig.topic, b"1", record=delivery(headers=dict.fromkeys(names, ""))
+            )
+
+
+@pytest.mark.parametrize("kind", ["redis"])
+class TestRedis:
+    async def test_a_refused_entry_does_not_fail_its_pipeline(self, rig, adapter):
+        async with rig.consumer.client() as client:
+            await client.set(taken := new_topic(), "not a stream")
+        topics = [rig.topic, taken, rig.topic]
+        publishes = [adapter.publish(topic, b"1", record=delivery()) for topic in topics]
+        first, refused, last = await asyncio.gather(*publishes, return_exceptions=True)
+        assert (first, type(refused), last) == (None, TransientError, None)
+        assert "WRONGTYPE" in str(refused)
+
+    async def test_concurrent_publishes_are_pipelined_and_nothing_is_trimmed(self, rig, adapter):
+        async with rig.consumer.client() as client:
+            before = (await client.info())["total_reads_processed"]
+            await outcomes(adapter, rig.topic, [b"1"] * 1000)
+            assert (await client.info())["total_reads_processed"] - before < 100
+        assert await rig.consumer.count(rig.topic) == 1000
+
+    async def test_maxlen_trims(self, rig):
+        async with rig.broker(maxlen=10) as broker:
+            await outcomes(broker, rig.topic, [b"1"] * 500)
+        assert 10 <= await rig.consumer.count(rig.topic) < 500
+
+    async def test_a_topic_is_only_ever_a_name(self, rig, adapter):
+        topic = f"{rig.topic} é\r\n*1\r\n$4\r\nPING\r\n"
+        await adapter.publish(topic, b"1", record=delivery())
+        assert await rig.consumer.count(topic) == 1
+
+
+@pytest.mark.parametrize("kind", ["kafka"])
+class TestKafka:
+    async def test_a_key_goes_where_any_other_producer_would_put_it(self, rig, adapter):
+        await asyncio.gather(
+            *[adapter.publish(rig.topic, b"1", record=delivery(key=f"k{n}")) for n in range(20)]
+        )
+        partitions = [0, 1, 2, 3]
+        placed = {one.key: one.native.partition() for one in await rig.read()}
+        assert placed == {
+            f"k{n}": DefaultPartitioner()(b"k%d" % n, partitions, partitions) for n in range(20)
+        }
+
+    async def test_a_missing_topic_holds_up_no_other(self, rig, adapter):
+        rig.server.set_topic_error(missing := new_topic(), UNKNOWN_TOPIC)
+        waiting = asyncio.create_task(adapter.publish(missing, b"1", record=delivery()))
+        await adapter.publish(rig.topic, b"2", record=delivery())
+        with pytest.raises(TransientError, match="does not exist"):
+            await waiting
+        assert await rig.payloads() == [b"2"]
+
+    @pytest.mark.parametrize(
+        ("code", "expected"),
+        [(MESSAGE_TOO_LARGE, PermanentError), (TOPIC_AUTHORIZATION_FAILED, TransientError)],
+    )
+    async def test_a_refusal_is_sorted_and_the_partition_goes_on(
+        self, rig, adapter, code, expected
+    ):
+        await adapter.publish(rig.topic, b"1", record=delivery(key="k"))
+        rig.server.refuse_next_produce(code)
+        with pytest.raises(expected):
+            await adapter.publish(rig.topic, b"2", record=delivery(key="k"))
+        await adapter.publish(rig.topic, b"3", record=delivery(key="k"))
+        assert await rig.payloads() == [b"1", b"3"]
+
+    @pytest.mark.parametrize("code", [MESSAGE_TOO_LARGE, INVALID_RECORD])
+    async def test_a_refused_batch_fails_no_record_and_is_split(self, rig, adapter, code):
+        records = [delivery(key="k"), delivery(key="k")]
+
+        async def publish_both():
+            rig.server.refuse_next_produce(code)
+            publishes = [adapter.publish(rig.topic, b"1", record=one) for one in records]
+            return await asyncio.gather(*publishes, return_exceptions=True)
+
+        assert list(map(type, await publish_both())) == [TransientError] * 2
+        assert (await publish_both()).count(None) == 1
+
+    async def test_a_topic_that_kafka_cannot_name_is_permanent(self, adapter):
+        with pytest.raises(PermanentError, match="name"):
+            await adapter.publish("orders/created", b"1", record=delivery())
+
+    async def test_a_producer_that_could_lose_records_is_refused(self, rig):
+        async with AIOKafkaProducer(bootstrap_servers=rig.server.bootstrap_servers) as producer:
+            with pytest.raises(ConfigurationError, match="enable_idempotence"):
+                KafkaBroker(producer)
+
+    async def test_settings_come_from_the_url(self, rig):
+        url = f"KAFKA://{rig.server.bootstrap_servers}/?max_request_size=500"
+        async with KafkaBroker(url) as broker:
+            await publish_until_acknowledged(broker, rig.topic, b"1", delivery())
+            with pytest.raises(PermanentError, match="500 bytes"):
+                await broker.publish(rig.topic, bytes(500), record=delivery())
