@@ -22,6 +22,7 @@ class Connection:
     """One client's connection through the proxy."""
 
     def __init__(self, client: asyncio.StreamWriter) -> None:
+        self.statements = 0  # How many PostgreSQL statements the client ran.
         self.sent = b""  # The start of what the client sent, to tell connections apart.
         self.silent = False
         self.loses_answer: _Trap | None = None
@@ -43,6 +44,7 @@ class Connection:
         messages = list(_postgres_messages(chunk))
         requests = [] if messages and messages[0][0] == b"P" else [chunk]
         for kind, body in messages:
+            self.statements += kind in (b"Q", b"E")
             if kind == b"P":
                 name, _, text = body.partition(b"\0")
                 self._prepared[name] = text
@@ -72,6 +74,7 @@ class Proxy:
         self._flowing = asyncio.Event()
         self._flowing.set()
         self._traps: list[_Trap] = []
+        self._statements_of_closed = 0
         self._tasks: set[asyncio.Task[None]] = set()
 
     async def __aenter__(self) -> Self:
@@ -85,6 +88,11 @@ class Proxy:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    @property
+    def statements(self) -> int:
+        """How many PostgreSQL statements have passed through so far."""
+        return self._statements_of_closed + sum(each.statements for each in self.connections)
 
     def reroute(self, url: str) -> str:
         """The target's URL, changed to go through the proxy."""
@@ -154,6 +162,7 @@ class Proxy:
             for socket in connection.sockets:
                 socket.close()
             self.connections.remove(connection)
+            self._statements_of_closed += connection.statements
 
     async def _forward_requests(
         self, connection: Connection, source: asyncio.StreamReader, server: asyncio.StreamWriter

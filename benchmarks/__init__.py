@@ -1,0 +1,1 @@
+"""Benchmarks and the chaos run. README.md gives the method and the figures."""
