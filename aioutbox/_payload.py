@@ -12,6 +12,8 @@ from uuid import UUID
 
 from aioutbox._errors import InvalidRecordError
 
+_BINARY = (bytes, bytearray, memoryview)
+
 
 def _refuse_non_finite(value: object) -> None:
     if isinstance(value, dict | list | tuple | set | frozenset | deque):
@@ -50,7 +52,7 @@ _to_json = json.JSONEncoder(
 
 def encode_payload(payload: object) -> tuple[bytes, str]:
     """The payload's bytes and the content type that they imply."""
-    if isinstance(payload, bytes | bytearray | memoryview):
+    if isinstance(payload, _BINARY):
         return bytes(payload), "application/octet-stream"
     try:
         if isinstance(payload, str):

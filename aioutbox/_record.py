@@ -67,14 +67,23 @@ class Record:
                 f"The payload is {len(data):,} bytes, over the limit of 16 MiB. "
                 "Store it elsewhere and send a reference."
             )
-        assign = object.__setattr__
-        assign(self, "topic", topic)
-        assign(self, "payload", data)
-        assign(self, "id", _time_ordered_id() if id is None else parse_id(id))
-        assign(self, "key", key)
-        assign(self, "headers", {} if headers is None else checked_headers(headers))
-        assign(self, "content_type", content_type or implied_type)
-        assign(self, "deliver_at", deliver_at)
+        _set_topic(self, topic)
+        _set_payload(self, data)
+        _set_id(self, _time_ordered_id() if id is None else parse_id(id))
+        _set_key(self, key)
+        _set_headers(self, {} if headers is None else checked_headers(headers))
+        _set_content_type(self, content_type or implied_type)
+        _set_deliver_at(self, deliver_at)
+
+
+# The slots' own setters get past `frozen` at half the cost of object.__setattr__.
+_set_topic = vars(Record)["topic"].__set__
+_set_payload = vars(Record)["payload"].__set__
+_set_id = vars(Record)["id"].__set__
+_set_key = vars(Record)["key"].__set__
+_set_headers = vars(Record)["headers"].__set__
+_set_content_type = vars(Record)["content_type"].__set__
+_set_deliver_at = vars(Record)["deliver_at"].__set__
 
 
 def parse_id(value: object) -> UUID:

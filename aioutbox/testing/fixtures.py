@@ -1,14 +1,12 @@
 """pytest fixtures. Opt in with `pytest_plugins = ["aioutbox.testing.fixtures"]`."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import AsyncIterator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import asyncpg
 
-import aioutbox
+from aioutbox import Outbox, migration_sql
 from aioutbox.testing import MemoryBroker, ThrowawayPostgres
 
 try:
@@ -52,15 +50,15 @@ def outbox_broker() -> MemoryBroker:
 
 
 @pytest_asyncio.fixture
-async def outbox(outbox_broker: MemoryBroker, outbox_dsn: str) -> AsyncIterator[aioutbox.Outbox]:
+async def outbox(outbox_broker: MemoryBroker, outbox_dsn: str) -> AsyncIterator[Outbox]:
     """A running outbox between `outbox_dsn` and `outbox_broker`."""
-    async with aioutbox.Outbox(outbox_broker, outbox_dsn) as running:
+    async with Outbox(outbox_broker, outbox_dsn) as running:
         yield running
 
 
 async def _migrate(dsn: str) -> None:
     conn = await asyncpg.connect(dsn)
     try:
-        await conn.execute(aioutbox.migration_sql())
+        await conn.execute(migration_sql())
     finally:
         await conn.close()

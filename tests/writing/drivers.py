@@ -17,8 +17,7 @@ import sqlmodel.ext.asyncio.session
 from sqlalchemy import orm
 from sqlalchemy.ext import asyncio as sqlalchemy_async
 
-from aioutbox._inbox import Inbox, SyncInbox
-from aioutbox._writer import SyncWriter, Writer
+from aioutbox import Inbox, SyncInbox, SyncWriter, Writer
 
 
 async def result_of(value):

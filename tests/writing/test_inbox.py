@@ -6,8 +6,7 @@ from uuid import uuid4
 
 import pytest
 
-from aioutbox import ConfigurationError, InvalidRecordError
-from aioutbox._inbox import Inbox
+from aioutbox import ConfigurationError, Inbox, InvalidRecordError
 
 ADD_OLD = """INSERT INTO aioutbox.inbox
     SELECT $1, gen_random_uuid(), now() - $2::interval FROM generate_series(1, $3)"""

@@ -4,8 +4,7 @@ import pytest
 from sqlalchemy import NullPool, create_engine, event, orm
 from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 
-from aioutbox import ConfigurationError, Record
-from aioutbox._writer import SyncWriter, Writer
+from aioutbox import ConfigurationError, Record, SyncWriter, Writer
 
 
 class Base(orm.DeclarativeBase):

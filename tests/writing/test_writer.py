@@ -12,9 +12,15 @@ import psycopg
 import pytest
 from sqlalchemy.ext.asyncio import async_sessionmaker, create_async_engine
 
-from aioutbox import ConfigurationError, InvalidRecordError, NoTransactionError, Record
+from aioutbox import (
+    ConfigurationError,
+    InvalidRecordError,
+    NoTransactionError,
+    Record,
+    SyncWriter,
+    Writer,
+)
 from aioutbox._store.packing import BATCH_BYTES, pack_batches
-from aioutbox._writer import SyncWriter, Writer
 
 writer = Writer()
 
