@@ -218,17 +218,19 @@ class KafkaBroker(BatchingBroker[AIOKafkaProducer, _Message]):
     async def _disconnect(self, connection: AIOKafkaProducer) -> None:
         if self._borrowed is not None:
             return
-        stopping = asyncio.create_task(close_quietly(connection.stop()))
+        # stop() would wait for ever to flush, and cannot discard instead. This is the rest of it.
+        batches, sender = list(self._batches), connection._sender.sender_task
+        connection._closed = True
         try:
-            await asyncio.wait([stopping], timeout=CLOSE_TIMEOUT / 4)
-            if not stopping.done():
-                # stop() waits for ever to flush, and has no public way to discard instead.
-                connection._message_accumulator.fail_all(errors.ProducerClosed())
-                await asyncio.wait([stopping], timeout=CLOSE_TIMEOUT / 20)
+            if batches:
+                await asyncio.wait(batches, timeout=CLOSE_TIMEOUT / 4)
+            if sender is not None:
+                sender.cancel()
                 await connection.client.close()
-                await stopping
+                await asyncio.wait([sender])
         finally:
-            stopping.cancel()
+            for task in filter(None, [sender, *batches]):
+                task.cancel()
             await connection.client.close()
 
 
