@@ -1,0 +1,1 @@
+"""Hooks that turn events into metrics and traces. Each module needs the extra of its name."""

@@ -1,0 +1,128 @@
+"""One trace from the request, through the outbox, to the consumer."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import TypeAlias
+
+from aioutbox import events
+
+try:
+    from opentelemetry import context, propagate, trace
+    from opentelemetry.propagators.textmap import TextMapPropagator
+except ImportError as error:
+    raise ImportError(f"{error}: install aioutbox[opentelemetry].", name=error.name) from error
+
+__all__ = ["OpenTelemetryHook"]
+
+_Headers: TypeAlias = Mapping[str, object] | Iterable[tuple[str, object]] | None
+
+
+class OpenTelemetryHook:
+    """Stores the writer's trace context in each record, and makes a span for each attempt.
+
+    Pass it as `Outbox(hooks=[...])`, and to any `Writer(hooks=[...])` of your own. The provider
+    and the propagator default to the global ones. `system` is the spans' `messaging.system`.
+    """
+
+    def __init__(
+        self,
+        tracer_provider: trace.TracerProvider | None = None,
+        *,
+        system: str = "aioutbox",
+        propagator: TextMapPropagator | None = None,
+    ) -> None:
+        self._tracer = trace.get_tracer("aioutbox", tracer_provider=tracer_provider)
+        self._system = system
+        self._own_propagator = propagator
+
+    def write_headers(self) -> dict[str, str]:
+        """The current trace context, as headers."""
+        headers: dict[str, str] = {}
+        self._propagator.inject(headers)
+        return headers
+
+    def __call__(self, event: events.Event) -> None:
+        match event:
+            case events.Delivered():
+                for attempt in event:
+                    self._add_send_span(attempt)
+            case events.Retrying() | events.Failed():
+                self._add_send_span(event.attempt, event)
+
+    @contextmanager
+    def process(self, topic: str, headers: _Headers) -> Iterator[trace.Span]:
+        """For a consumer: continue the writer's trace, in a span round the work on one message.
+
+        `headers` is a mapping or pairs, with text or bytes values, as the broker's client has them.
+        """
+        carrier = _carrier(headers)
+        written_in = self._written_in(carrier)
+        attributes = self._attributes("process", topic, carrier.get("aioutbox-id"))
+        # A span that the consumer already has open stays reachable, although it is not the parent.
+        links = _links(written_in, context.get_current())
+        token = context.attach(written_in)
+        try:
+            with self._tracer.start_as_current_span(
+                f"process {topic}", kind=trace.SpanKind.CONSUMER, attributes=attributes, links=links
+            ) as span:
+                try:
+                    yield span
+                except Exception as error:
+                    span.set_attribute("error.type", type(error).__name__)
+                    raise
+        finally:
+            context.detach(token)
+
+    @property
+    def _propagator(self) -> TextMapPropagator:
+        return self._own_propagator or propagate.get_global_textmap()
+
+    def _written_in(self, carrier: Mapping[str, str]) -> context.Context:
+        # From an empty context: the relay's task inherits whatever span was open at its start.
+        return self._propagator.extract(carrier, context.Context())
+
+    def _attributes(self, operation: str, topic: str, id: str | None) -> dict[str, str | int]:
+        return {
+            "messaging.system": self._system,
+            "messaging.operation.name": operation,
+            "messaging.operation.type": operation,
+            "messaging.destination.name": topic,
+            **({"messaging.message.id": id} if id else {}),
+        }
+
+    def _add_send_span(
+        self, attempt: events.Attempt, failure: events.Retrying | events.Failed | None = None
+    ) -> None:
+        record = attempt.record
+        written_in = self._written_in(_carrier(record.headers))
+        attributes = self._attributes("send", attempt.topic, str(record.id))
+        attributes |= {"aioutbox.attempt": record.attempt, "aioutbox.replay": record.replay}
+        start_time = round(attempt.started_at * 1e9)
+        span = self._tracer.start_span(
+            f"send {attempt.topic}",
+            written_in,
+            # The conventions keep PRODUCER for a span whose own context goes into the message.
+            kind=trace.SpanKind.CLIENT,
+            attributes=attributes,
+            links=_links(written_in),
+            start_time=start_time,
+        )
+        if failure is not None:
+            span.set_attribute("error.type", failure.error_type)
+            span.set_attribute("aioutbox.will_retry", isinstance(failure, events.Retrying))
+            span.set_status(trace.StatusCode.ERROR, failure.error)
+        span.end(start_time + round(attempt.duration * 1e9))
+
+
+def _carrier(headers: _Headers) -> dict[str, str]:
+    pairs = headers.items() if isinstance(headers, Mapping) else headers or ()
+    return {_text(name).lower(): _text(value) for name, value in pairs}
+
+
+def _text(value: object) -> str:
+    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+
+
+def _links(*contexts: context.Context) -> list[trace.Link]:
+    spans = (trace.get_current_span(each).get_span_context() for each in contexts)
+    return [trace.Link(span) for span in spans if span.is_valid]

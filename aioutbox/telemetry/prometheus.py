@@ -1,0 +1,184 @@
+"""Prometheus metrics from the relay's events."""
+
+import collections
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from weakref import WeakKeyDictionary
+
+from aioutbox import ConfigurationError, events
+
+try:
+    from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge, Histogram
+except ImportError as error:
+    raise ImportError(f"{error}: install aioutbox[prometheus].", name=error.name) from error
+
+__all__ = ["PrometheusHook"]
+
+_OTHER = "(other)"
+_MAX_ERROR_TYPES = 10
+_PUBLISH_BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 5, 30)
+_LAG_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 15, 60, 300, 1800, 14400)
+# By the name of the field of `Backlog` that each one shows.
+_BACKLOG_GAUGES = {
+    "pending": ("pending_records", "Records that wait to be published."),
+    "progress": ("progress_records", "Records under a relay's lease."),
+    "failed": ("failed_records", "Failed records, which wait for a requeue or a skip."),
+    "oldest_pending_age": ("oldest_pending_age_seconds", "Age of the oldest pending record."),
+    "topics_down": ("topics_down", "Topics that are down, and only probed."),
+}
+
+
+class _BatchHistogram(Histogram):
+    """`observe` costs a large share of a record's whole delivery, so this counts by bucket."""
+
+    def observe_many(self, values: Sequence[float]) -> None:
+        # Clocks that disagree can give a negative lag, and a histogram's sum must never fall.
+        ordered = sorted(values)
+        self._sum.inc(sum(ordered[bisect_left(ordered, 0.0) :]))
+        start = 0
+        while start < len(ordered):
+            bucket = bisect_left(self._upper_bounds, ordered[start])
+            end = bisect_right(ordered, self._upper_bounds[bucket], start)
+            self._buckets[bucket].inc(end - start)
+            start = end
+
+
+class _Metrics:
+    """A registry takes each name once, so all its hooks share these."""
+
+    def __init__(self, registry: CollectorRegistry) -> None:
+        def counter(name: str, text: str, *labels: str) -> Counter:
+            return Counter(f"aioutbox_{name}", text, ("outbox", *labels), registry=registry)
+
+        def histogram(name: str, text: str, buckets: Sequence[float]) -> _BatchHistogram:
+            return _BatchHistogram(
+                f"aioutbox_{name}", text, ("outbox",), registry=registry, buckets=buckets
+            )
+
+        def gauge(name: str, text: str) -> Gauge:
+            # Every worker process reads the same tables, so their readings must not be added up.
+            return Gauge(
+                f"aioutbox_{name}",
+                text,
+                ("outbox",),
+                registry=registry,
+                multiprocess_mode="mostrecent",
+            )
+
+        self.delivered = counter("delivered", "Records acknowledged by the broker.", "topic")
+        self.retries = counter("retries", "Attempts that will be repeated.", "topic", "error")
+        self.failures = counter("failures", "Attempts that failed their record.", "topic", "error")
+        self.troubles = counter("relay_errors", "Errors in the relay's own work.", "part")
+        self.pruned = counter("pruned", "Delivered records removed after their retention.")
+        self.durations = histogram(
+            "publish_duration_seconds", "Time in publish, for each attempt.", _PUBLISH_BUCKETS
+        )
+        self.lags = histogram(
+            "delivery_lag_seconds", "Time from the write to the acknowledgement.", _LAG_BUCKETS
+        )
+        self.backlog = {field: gauge(*spec) for field, spec in _BACKLOG_GAUGES.items()}
+        self.backlog_time = gauge("backlog_timestamp_seconds", "When the backlog was last read.")
+        self.outboxes: dict[str, _Seen] = collections.defaultdict(_Seen)
+
+
+class _Seen:
+    """What the hooks of one `outbox` label have met."""
+
+    def __init__(self) -> None:
+        self.topics: set[str] = set()
+        self.error_types: set[str] = set()
+        self.relays = 0
+        self.backlogs: list[events.Backlog] = []
+
+
+_metrics_by_registry: WeakKeyDictionary[CollectorRegistry, _Metrics] = WeakKeyDictionary()
+
+
+def _bounded(value: str, known: set[str], limit: int) -> str:
+    if len(known) < limit:
+        known.add(value)
+    return value if value in known else _OTHER
+
+
+class PrometheusHook:
+    """Keeps `aioutbox_*` metrics in `registry`. Pass it as `Outbox(hooks=[...])`.
+
+    `outbox` is the label that tells several outboxes apart. Topics after the first `max_topics`
+    are counted under the label "(other)".
+    """
+
+    wants_backlog = True
+
+    def __init__(
+        self,
+        registry: CollectorRegistry = REGISTRY,
+        *,
+        outbox: str = "default",
+        max_topics: int = 100,
+    ) -> None:
+        if not isinstance(registry, CollectorRegistry):
+            raise ConfigurationError(
+                f"registry is a {type(registry).__name__}. Pass a CollectorRegistry, or leave it "
+                "out for the default one."
+            )
+        if not isinstance(outbox, str) or not outbox:
+            raise ConfigurationError("outbox is not a label. Pass a name, such as 'orders'.")
+        if not isinstance(max_topics, int) or max_topics < 0:
+            raise ConfigurationError(f"max_topics={max_topics!r} is not a count. Pass 0 or more.")
+        if registry not in _metrics_by_registry:
+            _metrics_by_registry[registry] = _Metrics(registry)
+        self._metrics = _metrics_by_registry[registry]
+        self._outbox = outbox
+        self._max_topics = max_topics
+        self._seen = self._metrics.outboxes[outbox]
+        self._durations = self._metrics.durations.labels(outbox)
+        self._lags = self._metrics.lags.labels(outbox)
+        # `labels` is slow enough to matter when a batch holds many topics.
+        self._delivered: dict[str, Counter] = {}
+
+    def __call__(self, event: events.Event) -> None:
+        match event:
+            case events.Delivered():
+                self._count_deliveries(event)
+            case events.Retrying():
+                self._count_error(self._metrics.retries, event)
+            case events.Failed():
+                self._count_error(self._metrics.failures, event)
+            case events.Backlog():
+                self._show_backlog(event)
+            case events.Trouble():
+                self._metrics.troubles.labels(self._outbox, event.part).inc()
+            case events.Pruned():
+                self._metrics.pruned.labels(self._outbox).inc(event.count)
+            case events.Started():
+                self._seen.relays += 1
+            case events.Stopped():
+                self._seen.relays -= 1
+
+    def _topic_label(self, topic: str) -> str:
+        return _bounded(topic, self._seen.topics, self._max_topics)
+
+    def _count_deliveries(self, batch: events.Delivered) -> None:
+        self._durations.observe_many(batch.durations)
+        self._lags.observe_many(batch.lags)
+        counts: dict[str, int] = collections.defaultdict(int)
+        for topic, count in collections.Counter(batch.topics).items():
+            counts[self._topic_label(topic)] += count
+        for label, count in counts.items():
+            if label not in self._delivered:
+                self._delivered[label] = self._metrics.delivered.labels(self._outbox, label)
+            self._delivered[label].inc(count)
+
+    def _count_error(self, counter: Counter, event: events.Retrying | events.Failed) -> None:
+        error_type = _bounded(event.error_type, self._seen.error_types, _MAX_ERROR_TYPES)
+        counter.labels(self._outbox, self._topic_label(event.attempt.topic), error_type).inc()
+        self._durations.observe(event.attempt.duration)
+
+    def _show_backlog(self, backlog: events.Backlog) -> None:
+        # Outboxes that share a label report in turn. A healthy one must not hide a stuck one.
+        latest = self._seen.backlogs
+        latest.append(backlog)
+        del latest[: -max(self._seen.relays, 1)]
+        for field, gauge in self._metrics.backlog.items():
+            gauge.labels(self._outbox).set(max(getattr(report, field) for report in latest))
+        self._metrics.backlog_time.labels(self._outbox).set_to_current_time()
