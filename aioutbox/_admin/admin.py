@@ -40,7 +40,7 @@ _BATCH = 1000
 # Records that one statement of a search looks at. It grows while matches are scarce.
 _FIRST_REACH = 2000
 _LONGEST_REACH = 50_000
-_CHANGEABLE = {
+CHANGEABLE = {
     "requeue": {Status.PENDING, Status.FAILED, Status.DONE},
     "skip": {Status.PENDING, Status.FAILED},
     "fail": {Status.PENDING},
@@ -188,6 +188,11 @@ class Admin:
                 total = _report(total + pruned, on_progress)
         return total
 
+    async def count_prunable(self, retention: Duration | str) -> int:
+        """How many records `prune` would forget, at most: one that was replayed since stays."""
+        kept = duration("retention", retention, allow_zero=True)
+        return int(await self._store.read("count_prunable", kept))
+
     def _connected(self) -> AbstractContextManager[None]:
         return self._store.database.source.kept_open()
 
@@ -211,7 +216,7 @@ class Admin:
         self, verb: Verb, ids: Sequence[object], filters: Filters, on_progress: Progress
     ) -> int:
         selection = selection_to_change(verb, ids, filters)
-        if selection.status not in {None, *_CHANGEABLE[verb]}:
+        if selection.status not in {None, *CHANGEABLE[verb]}:
             return 0
         total = 0
         with self._connected():

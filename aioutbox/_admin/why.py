@@ -12,6 +12,7 @@ from aioutbox._record import Status
 from aioutbox._redact import printable
 
 MOST_AHEAD = 10_000
+START_A_RELAY = "Start the application's Outbox, or `aioutbox run`."
 _RETRIES_BY_ITSELF = "Delivery resumes by itself."
 
 
@@ -90,16 +91,15 @@ def _judge(facts: Situation, schema: str) -> tuple[Reason, str, str]:
             f"waits for its topic {record.topic!r}, paused since {when(facts.paused_at)}.",
             f"Run {command(schema, 'resume', record.topic)}.",
         )
-    start_one = "Start the application's Outbox, or `aioutbox run`."
     if facts.scheduled and record.due_at:
         return (
             Reason.SCHEDULED,
             f"is scheduled for {when(record.due_at)}.",
             f"Wait, or cancel it with {skip}."
-            + ("" if facts.relays else f" No relay is running. {start_one}"),
+            + ("" if facts.relays else f" No relay is running. {START_A_RELAY}"),
         )
     if not facts.relays:
-        return Reason.NO_RELAY, "waits because no relay is running.", start_one
+        return Reason.NO_RELAY, "waits because no relay is running.", START_A_RELAY
     if facts.down_at:
         return (
             Reason.DOWN,

@@ -1,0 +1,3 @@
+from aioutbox._cli import main
+
+raise SystemExit(main())

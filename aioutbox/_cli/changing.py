@@ -1,0 +1,184 @@
+"""The commands that change the outbox."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Annotated, Any, NamedTuple
+
+import typer
+
+from aioutbox import ConfigurationError, Status, migration_sql
+from aioutbox._admin.admin import CHANGEABLE, selection_to_change
+from aioutbox._admin.filters import Selection, record_id
+from aioutbox._admin.times import duration, spell_age, spell_time
+from aioutbox._admin.why import command
+from aioutbox._cli import options, output
+from aioutbox._cli.options import Target, YesOption, flag, option
+from aioutbox._cli.output import plural
+from aioutbox._store.admin import Verb
+from aioutbox._store.migrate import MIGRATIONS, ensure_schema
+
+
+class _Words(NamedTuple):
+    help: str
+    past: str
+    effect: str
+
+
+VERBS: dict[Verb, _Words] = {
+    "requeue": _Words(
+        "Retry failed records in their place, or send delivered ones again.",
+        "Requeued",
+        "They will be published",
+    ),
+    "skip": _Words(
+        "Give records up without publishing them, which frees their keys.",
+        "Skipped",
+        "They will not be published",
+    ),
+    "fail": _Words(
+        "Stop trying pending records, until they are requeued or skipped.",
+        "Failed",
+        "They will hold their keys until they are requeued or skipped",
+    ),
+}
+_TopicArgument = Annotated[str, typer.Argument(metavar="TOPIC", help="The topic's exact name.")]
+
+
+def status_command(verb: Verb) -> Callable[..., None]:
+    def change(
+        target: Target,
+        ids: Annotated[
+            list[str] | None,
+            typer.Argument(
+                metavar="ID",
+                help="Ids, or else filters. These match failed records unless --status is given.",
+            ),
+        ] = None,
+        status: options.StatusFilter = None,
+        topic: options.TopicFilter = None,
+        key: options.KeyFilter = None,
+        since: options.SinceFilter = None,
+        until: options.UntilFilter = None,
+        error: options.ErrorFilter = None,
+        yes: YesOption = False,
+    ) -> None:
+        filters: Any = options.given_filters(
+            status=status, topic=topic, key=key, since=since, until=until, error=error
+        )
+        named = {record_id(id) for id in ids or ()}
+        selection = selection_to_change(verb, [*named], filters)
+        if selection.status not in {None, *CHANGEABLE[verb]}:
+            choices = " or ".join(f"--status {one}" for one in sorted(CHANGEABLE[verb]))
+            raise ConfigurationError(
+                f"{verb} does not change {selection.status} records. Pass {choices}."
+            )
+        # From here on "2h" is one fixed time, so what was counted is what is changed.
+        admin, filters = target.admin(), output.fields_of(selection)
+        expected = len(named) or None
+        if not named and not yes:
+            with output.progress("Counting") as report:
+                expected = asyncio.run(admin.count(on_progress=report, **filters))
+            if expected:
+                again = " again" * (selection.status is Status.DONE)
+                output.confirm(
+                    f"About to {verb} {_spell(expected, selection)}. {VERBS[verb].effect}{again}."
+                )
+        changed = 0
+        if expected != 0:
+            with output.progress(VERBS[verb].past, expected) as report:
+                changed = asyncio.run(getattr(admin, verb)(*named, on_progress=report, **filters))
+        summary = plural(changed, "record") if named else _spell(changed, selection)
+        target.answer({"changed": changed}, f"{VERBS[verb].past} {summary}.")
+        if changed < len(named):
+            output.complain(
+                f"{len(named) - changed:,} of {len(named):,} did not change: unknown, under a "
+                f"lease, or with nothing to {verb}. See "
+                f"{command(target.schema, 'why', *named if len(named) == 1 else ['ID'])}."
+            )
+            raise typer.Exit(1)
+
+    change.__doc__ = VERBS[verb].help
+    return change
+
+
+def _spell(count: int, selection: Selection) -> str:
+    terms = [
+        f"{name} {repr(value) if isinstance(value, str) else spell_time(value)}"
+        for name, value in output.fields_of(replace(selection, status=None)).items()
+        if value is not None
+    ]
+    return plural(count, f"{selection.status} record") + (f" ({', '.join(terms)})" * bool(terms))
+
+
+def pause(target: Target, topic: _TopicArgument) -> None:
+    """Stop all relays from publishing a topic. Writes go on."""
+    admin = target.admin()
+    changed = asyncio.run(admin.pause(topic))
+    target.answer(
+        {"changed": changed},
+        f"Paused {topic!r}. Its records wait until {command(target.schema, 'resume', topic)}."
+        if changed
+        else f"{topic!r} was already paused.",
+    )
+    if not asyncio.run(admin.list(topic=topic, limit=1, patience=0.2)) and changed:
+        output.note(f"No record of {topic!r} was seen. Names are exact, with no wildcards.")
+
+
+def resume(target: Target, topic: _TopicArgument) -> None:
+    """Let a paused topic flow again."""
+    admin = target.admin()
+    if asyncio.run(admin.resume(topic)):
+        target.answer({"changed": True}, f"Resumed {topic!r}.")
+        return
+    paused = [repr(one.topic) for one in asyncio.run(admin.stats()).topics if one.paused]
+    others = f" Paused topics: {', '.join(paused)}." if paused else ""
+    target.answer({"changed": False}, f"{topic!r} was not paused.{others}")
+
+
+def prune(
+    target: Target,
+    older_than: Annotated[
+        str, option("Time since delivery, as in 7d.", "DURATION", "--older-than", "--retention")
+    ],
+    yes: YesOption = False,
+) -> None:
+    """Delete delivered records. Relays do this by themselves, after their retention."""
+    admin, retention = target.admin(), duration("--older-than", older_than, allow_zero=True)
+    expected = None
+    if not yes:
+        with output.progress("Counting"):
+            expected = asyncio.run(admin.count_prunable(retention))
+        if expected:
+            output.confirm(
+                f"About to delete up to {plural(expected, 'record')}, done for over "
+                f"{spell_age(retention)}. They can no longer be replayed, and their ids will "
+                "count as new."
+            )
+    pruned = 0
+    if expected != 0:
+        with output.progress("Pruned", expected) as report:
+            pruned = asyncio.run(admin.prune(retention, on_progress=report))
+    target.answer({"changed": pruned}, f"Pruned {plural(pruned, 'record')}.")
+
+
+def migrate(
+    target: Target,
+    sql: Annotated[bool, flag("Print the SQL and run nothing.", "--sql")] = False,
+    from_version: Annotated[int, option("With --sql: the version in place.", "N")] = 0,
+) -> None:
+    """Create or upgrade the outbox's schema."""
+    if sql:
+        script = migration_sql(target.schema, from_version=from_version)
+        if target.as_json:
+            output.emit_json({"sql": script})
+        else:
+            print(f"BEGIN;\n\n{script}\nCOMMIT;")
+        return
+    if from_version:
+        raise ConfigurationError("--from-version is only for --sql. Add --sql, or drop it.")
+    changed, version = asyncio.run(ensure_schema(target.database(), migrate=True)), len(MIGRATIONS)
+    target.answer(
+        {"changed": changed, "version": version},
+        f"The schema {target.schema!r} is {'now' if changed else 'already'} at version {version}.",
+    )

@@ -1,0 +1,147 @@
+"""The demo's broker: a switch that cuts it off, and a way to see what it received."""
+
+import asyncio
+import json
+import re
+import secrets
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import Any, TypeAlias
+from urllib.parse import parse_qs, urlsplit
+
+from aioutbox import Broker, Delivery, OutboxError, PermanentError
+from aioutbox._broker import inspect_broker
+from aioutbox._redact import describe
+from aioutbox.brokers import broker_from_url
+from aioutbox.testing import MemoryBroker
+
+Reader: TypeAlias = Callable[[], Awaitable[list[bytes]]]
+
+_PATIENCE = 5
+
+
+class Destination:
+    """Passes each publish on to a broker, unless it is `down`."""
+
+    def __init__(self, broker: Broker, topic: str, read_back: Reader | None) -> None:
+        traits = inspect_broker(broker)
+        self.max_concurrency = traits.max_concurrency
+        self.topic = topic
+        self.read_back = read_back
+        self.down = False
+        self.acknowledged = 0
+        self.receipts: list[bytes] | None = None if read_back else []
+        """The acknowledged payloads, for a broker that cannot be read back."""
+        self._publish = traits.publish
+
+    async def publish(self, topic: str, payload: bytes, *, record: Delivery) -> None:
+        if self.down:
+            raise ConnectionRefusedError("the demo has cut off the broker")
+        if json.loads(payload)["cents"] < 0:
+            raise PermanentError("the total of an order cannot be negative")
+        await self._publish(topic, payload, record=record)
+        self.acknowledged += 1
+        if self.receipts is not None:
+            self.receipts.append(payload)
+
+    async def received(self) -> list[bytes]:
+        return await self.read_back() if self.read_back else self.receipts or []
+
+    def stop_keeping(self) -> None:
+        """From now on publishes go nowhere, so an endless run fills neither memory nor a broker."""
+
+        async def discard(*_: object, **__: object) -> None:
+            pass
+
+        self._publish, self.receipts = discard, None
+
+
+@asynccontextmanager
+async def open_destination(url: str | None) -> AsyncIterator[Destination]:
+    if url is None:
+        memory = MemoryBroker()
+
+        async def read_memory() -> list[bytes]:
+            return [message.payload for message in memory.messages]
+
+        yield Destination(memory, "orders.placed", read_memory)
+        return
+    async with AsyncExitStack() as stack:
+        broker = await stack.enter_async_context(broker_from_url(url))
+        topic, read_back = "aioutbox.demo", None
+        if make_route := _ROUTES.get(type(broker).__name__):
+            topic += f".{secrets.token_hex(4)}"
+            url = re.sub(r"^\w+", lambda scheme: scheme[0].lower(), url.strip())
+            try:
+                async with asyncio.timeout(_PATIENCE):
+                    read_back = await make_route(url, topic, stack)
+            except Exception as error:
+                raise OutboxError(
+                    f"Could not make a route for {topic!r} on the broker. {describe(error)}. "
+                    "Check --broker, and that the server is running (NATS with --jetstream)."
+                ) from error
+        yield Destination(broker, topic, read_back)
+
+
+# Each of these makes a route of the demo's own, and leaves its removal to the stack.
+
+
+async def _nats_stream(url: str, topic: str, stack: AsyncExitStack) -> Reader:
+    import nats
+
+    async def ignore(_: Exception) -> None:
+        pass
+
+    client = await nats.connect(
+        url.split(","), max_reconnect_attempts=1, reconnect_time_wait=0, error_cb=ignore
+    )
+    stack.push_async_callback(client.close)
+    streams, name = client.jetstream(), topic.replace(".", "-")
+    await streams.add_stream(name=name, subjects=[topic])
+    stack.push_async_callback(streams.delete_stream, name)
+
+    async def read() -> list[bytes]:
+        count = (await streams.stream_info(name)).state.messages
+        messages = await streams.subscribe(topic, ordered_consumer=True)
+        return [(await messages.next_msg(_PATIENCE)).data for _ in range(count)]
+
+    return read
+
+
+async def _rabbitmq_queue(url: str, topic: str, stack: AsyncExitStack) -> Reader:
+    import aio_pika
+
+    connection = await stack.enter_async_context(await aio_pika.connect(url))
+    queue = await (await connection.channel()).declare_queue(topic, exclusive=True)
+    query = parse_qs(urlsplit(url).query, keep_blank_values=True)
+    if exchange := query.get("exchange", ["amq.topic"])[0]:
+        await queue.bind(exchange, topic)
+
+    async def read() -> list[bytes]:
+        bodies = []
+        while (message := await queue.get(no_ack=True, fail=False)) is not None:
+            bodies.append(message.body)
+        return bodies
+
+    return read
+
+
+async def _redis_stream(url: str, topic: str, stack: AsyncExitStack) -> Reader:
+    from redis.asyncio import Redis
+
+    client = await stack.enter_async_context(Redis.from_url(url, socket_timeout=_PATIENCE))
+    await client.xlen(topic)
+    stack.push_async_callback(client.delete, topic)
+
+    async def read() -> list[bytes]:
+        entries: Any = await client.xrange(topic)
+        return [fields[b"payload"] for _, fields in entries]
+
+    return read
+
+
+_ROUTES = {
+    "NatsBroker": _nats_stream,
+    "RabbitMQBroker": _rabbitmq_queue,
+    "RedisBroker": _redis_stream,
+}

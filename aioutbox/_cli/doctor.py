@@ -1,0 +1,175 @@
+"""`aioutbox doctor`: the checks to run first when something is wrong."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+import typer
+from rich.filesize import decimal
+
+from aioutbox import SchemaError
+from aioutbox._admin.times import duration, spell_age
+from aioutbox._admin.why import START_A_RELAY, command
+from aioutbox._cli import output
+from aioutbox._cli.options import Target, option
+from aioutbox._cli.output import plural
+from aioutbox._options import quoted_schema
+from aioutbox._store import doctor as server
+from aioutbox._store.database import Database
+from aioutbox._store.migrate import MIGRATIONS, ensure_schema
+from aioutbox.admin import Admin, RelayInfo, Stats
+
+_OLD_IN_TRANSACTIONS = 1_000_000
+_MANY_DEAD_ROWS = 50_000
+# A drained backlog leaves dead rows, and autovacuum needs a while to come by.
+_VACUUM_GRACE = 600
+_LARGE_QUEUE_BYTES = 1_000_000_000
+_QUEUE_BYTES_PER_ROW = 1000
+_NAMED = 5
+_HOW_TO_END = {
+    "session": "End it, if need be with pg_terminate_backend.",
+    "prepared transaction": "Commit it or roll it back.",
+    "replication slot": "Let its standby catch up, or drop it.",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    check: str
+    level: Literal["ok", "warning", "trouble"]
+    detail: str
+    next_step: str = ""
+
+
+def doctor(
+    target: Target,
+    max_lag: Annotated[str, option("The longest that a record may wait.", "DURATION")] = "1m",
+    max_transaction: Annotated[
+        str, option("The longest that a transaction may stay open.", "DURATION")
+    ] = "10m",
+) -> None:
+    """Check the schema, relays, lag, wake-ups and vacuum. Exits 1 on trouble."""
+    limits = duration("--max-lag", max_lag), duration("--max-transaction", max_transaction)
+    findings = asyncio.run(_examine(target.database(), *limits))
+    healthy = all(finding.level != "trouble" for finding in findings)
+    rows = (
+        (output.state(one.level), one.check, f"{one.detail} {one.next_step}".strip())
+        for one in findings
+    )
+    report = output.table([output.whole("", 7), output.whole("", 8), ""], rows)
+    target.answer({"ok": healthy, "findings": findings}, report)
+    if not healthy:
+        raise typer.Exit(1)
+
+
+async def _examine(database: Database, max_lag: float, max_transaction: float) -> list[Finding]:
+    async with Admin(database) as admin:
+        try:
+            await ensure_schema(database, migrate=False)
+        except SchemaError as error:
+            return [Finding("schema", "trouble", str(error))]
+        stats, relays, schema = await admin.stats(), await admin.relays(), database.schema
+        return [
+            Finding("schema", "ok", f"{schema!r} is at version {len(MIGRATIONS)}."),
+            _relays(relays),
+            _lag(stats, max_lag, schema),
+            _failed(stats, schema),
+            _topics(stats, schema),
+            _wakeups(relays, await server.goes_through_pooler(database)),
+            _vacuum(await server.vacuum_holders(database), max_transaction),
+            _bloat(await server.table_health(database), schema),
+        ]
+
+
+def _relays(relays: Sequence[RelayInfo]) -> Finding:
+    alive = sum(relay.alive for relay in relays)
+    if not alive:
+        return Finding("relays", "trouble", "No relay is running.", START_A_RELAY)
+    if dead := len(relays) - alive:
+        detail = f"{alive} running; {dead} recently ended without stopping."
+        return Finding("relays", "warning", detail, "Look for crashes or kills in their logs.")
+    return Finding("relays", "ok", f"{alive} running.")
+
+
+def _lag(stats: Stats, max_lag: float, schema: str) -> Finding:
+    if stats.oldest_pending_age is None:
+        return Finding("lag", "ok", "No record is waiting.")
+    waiting = plural(stats.pending + stats.progress - stats.scheduled, "record")
+    about = "About " * stats.estimated
+    detail = f"{about}{waiting} waiting, the oldest for {spell_age(stats.oldest_pending_age)}."
+    if stats.oldest_pending_age <= max_lag:
+        return Finding("lag", "ok", detail)
+    next_step = f"See {command(schema, 'stats')}, then {command(schema, 'why', 'ID')}."
+    return Finding("lag", "trouble", detail, next_step)
+
+
+def _failed(stats: Stats, schema: str) -> Finding:
+    if not stats.failed:
+        return Finding("failed", "ok", "No record has failed.")
+    detail = f"{plural(stats.failed, 'record')} failed."
+    return Finding("failed", "trouble", detail, f"See {command(schema, 'errors')}.")
+
+
+def _topics(stats: Stats, schema: str) -> Finding:
+    aside = [topic for topic in stats.topics if topic.condition != "ok"]
+    if not aside:
+        return Finding("topics", "ok", "None is paused or down.")
+    detail = ", ".join(f"{topic.topic!r} is {topic.condition}" for topic in aside[:_NAMED])
+    return Finding(
+        "topics",
+        "warning" if all(topic.paused for topic in aside) else "trouble",
+        detail + (", among others." if len(aside) > _NAMED else "."),
+        f"See {command(schema, 'stats')}.",
+    )
+
+
+def _wakeups(relays: Sequence[RelayInfo], through_pooler: bool) -> Finding:
+    modes = [relay.wakeups for relay in relays if relay.alive]
+    way_out = "Give the Outbox a direct URL as listen=, or choose polling with listen=False."
+    if "pooler" in modes:
+        count = plural(modes.count("pooler"), "relay")
+        return Finding("wake-ups", "trouble", f"A pooler swallows LISTEN for {count}.", way_out)
+    if through_pooler and not modes:
+        detail = "This URL leads through a pooler, which swallows LISTEN."
+        return Finding("wake-ups", "warning", detail, way_out)
+    if "small pool" in modes:
+        detail = "A relay polls, because its pool has no connection to spare."
+        return Finding("wake-ups", "warning", detail, way_out)
+    if not modes:
+        return Finding("wake-ups", "ok", "This URL leads straight to PostgreSQL.")
+    listening = modes.count("listening")
+    return Finding("wake-ups", "ok", f"{listening} listening, {len(modes) - listening} polling.")
+
+
+def _vacuum(holders: Sequence[server.VacuumHolder], max_transaction: float) -> Finding:
+    for holder in holders:
+        if holder.seconds is None and holder.transactions > _OLD_IN_TRANSACTIONS:
+            age = plural(holder.transactions, "transaction")
+        elif holder.seconds is not None and holder.seconds > max_transaction:
+            age = spell_age(holder.seconds)
+        else:
+            continue
+        who = f"{holder.kind} {holder.name}" + f" ({holder.application})" * bool(holder.application)
+        detail = f"The {who} has held back vacuum for {age}."
+        return Finding("vacuum", "trouble", detail, _HOW_TO_END[holder.kind])
+    return Finding("vacuum", "ok", "No old transaction holds it back.")
+
+
+def _bloat(tables: Sequence[server.TableHealth], schema: str) -> Finding:
+    for table in tables:
+        name = f"{quoted_schema(schema)}.{table.name}"
+        overdue = table.vacuumed_ago is None or table.vacuumed_ago > _VACUUM_GRACE
+        if table.dead > max(_MANY_DEAD_ROWS, table.live):
+            detail = f"{name} has {table.dead:,} dead rows for {table.live:,} live ones."
+            next_step = f"If that lasts, run VACUUM {name} and give autovacuum more workers."
+            return Finding("bloat", "trouble" if overdue else "warning", detail, next_step)
+        if not table.autovacuum:
+            return Finding("bloat", "trouble", f"Autovacuum is off for {name}.", "Turn it on.")
+        expected_bytes = max(_LARGE_QUEUE_BYTES, table.live * _QUEUE_BYTES_PER_ROW)
+        if table.name == "queue" and table.bytes > expected_bytes:
+            detail = f"{name} takes {decimal(table.bytes)} for {plural(table.live, 'row')}."
+            next_step = "The space is reused. VACUUM FULL returns it, but blocks writes meanwhile."
+            return Finding("bloat", "warning", detail, next_step)
+    sizes = ", ".join(f"{table.name} {decimal(table.bytes)}" for table in tables)
+    return Finding("bloat", "ok", f"Few dead rows. Sizes: {sizes}.")

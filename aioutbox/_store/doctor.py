@@ -1,0 +1,42 @@
+"""What PostgreSQL says about its own health."""
+
+import json
+from dataclasses import dataclass
+
+from aioutbox._store.connections import is_behind_pooler
+from aioutbox._store.database import Database
+
+
+@dataclass(frozen=True, slots=True)
+class VacuumHolder:
+    kind: str
+    name: str
+    application: str | None
+    seconds: float | None
+    transactions: int
+    """How many have begun since."""
+
+
+@dataclass(frozen=True, slots=True)
+class TableHealth:
+    name: str
+    live: int
+    dead: int
+    bytes: int
+    vacuumed_ago: float | None
+    autovacuum: bool
+
+
+async def vacuum_holders(database: Database) -> list[VacuumHolder]:
+    """The oldest first."""
+    return [VacuumHolder(**row) for row in json.loads(await database.value("vacuum_holders"))]
+
+
+async def table_health(database: Database) -> list[TableHealth]:
+    rows = json.loads(await database.value("table_health", database.schema))
+    return [TableHealth(**row) for row in rows]
+
+
+async def goes_through_pooler(database: Database) -> bool:
+    async with database.connection() as connection:
+        return await is_behind_pooler(connection)
