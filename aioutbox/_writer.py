@@ -5,7 +5,7 @@ import logging
 from collections.abc import Iterable, Iterator
 from itertools import islice
 
-from aioutbox._drivers.base import Statement
+from aioutbox._drivers.base import Arguments, Statement
 from aioutbox._drivers.dispatch import run, run_async
 from aioutbox._errors import ConfigurationError, InvalidRecordError
 from aioutbox._options import DEFAULT_SCHEMA
@@ -25,10 +25,17 @@ class _BaseWriter:
         if not isinstance(hooks, Iterable):
             raise ConfigurationError(f"hooks is a {type(hooks).__name__}. Pass a list of hooks.")
         self.schema = schema
-        self._write_one = Statement.from_template(template("write_one"), schema)
+        self._write_one = Statement.from_template(
+            template("write_one"), schema, inline=template("write_one_inline")
+        )
+        self._write_scheduled = Statement.from_template(template("write_scheduled"), schema)
         self._write_batch = Statement.from_template(template("write_batch"), schema)
         self._header_sources = [hook for hook in hooks if isinstance(hook, HeaderSource)]
         self._reported_sources: set[int] = set()
+
+    def _call_for(self, record: Record) -> tuple[Statement, Arguments]:
+        arguments = pack_one(_checked(record), self._added_headers())
+        return self._write_one if record.deliver_at is None else self._write_scheduled, arguments
 
     def _added_headers(self) -> dict[str, str]:
         headers: dict[str, str] = {}
@@ -55,8 +62,7 @@ class Writer(_BaseWriter):
 
     async def write(self, conn: object, record: Record) -> bool:
         """Write one record. False means that its id is already there and nothing was written."""
-        arguments = pack_one(_checked(record), self._added_headers())
-        return await run_async(conn, self._write_one, arguments) == 1
+        return await run_async(conn, *self._call_for(record)) == 1
 
     async def write_many(self, conn: object, records: Iterable[Record]) -> int:
         """Write records in the order given, and return how many had a new id."""
@@ -79,7 +85,7 @@ class SyncWriter(_BaseWriter):
 
     def write(self, conn: object, record: Record) -> bool:
         """Write one record. False means that its id is already there and nothing was written."""
-        return run(conn, self._write_one, pack_one(_checked(record), self._added_headers())) == 1
+        return run(conn, *self._call_for(record)) == 1
 
     def write_many(self, conn: object, records: Iterable[Record]) -> int:
         """Write records in the order given, and return how many had a new id."""

@@ -14,16 +14,21 @@ Arguments: TypeAlias = tuple[object, ...]
 class Statement:
     """A query for one integer, in both placeholder styles."""
 
+    schema: str
     numbered: str
     percent: str
+    inline: Self | None
+    """For drivers that prepare statements: an equivalent whose row count is the result."""
 
     @classmethod
-    def from_template(cls, template: str, schema: str) -> Self:
+    def from_template(cls, template: str, schema: str, *, inline: str | None = None) -> Self:
         """`template` must use $1, $2, ... once each and in order."""
         name = quoted_schema(schema)
         return cls(
+            schema,
             template.replace("{schema}", name),
             re.sub(r"\$\d+", "%s", template).replace("{schema}", name.replace("%", "%%")),
+            cls.from_template(inline, schema) if inline else None,
         )
 
 

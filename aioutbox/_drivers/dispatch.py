@@ -37,8 +37,8 @@ _SUPPORTED = (
     "psycopg 3 Connection, a SQLAlchemy Session, scoped_session or Connection, or Django's "
     "connection."
 )
-# invalid_schema_name and undefined_function
-_NOT_MIGRATED = ("3F000", "42883")
+# invalid_schema_name, undefined_function and undefined_table
+_NOT_MIGRATED = ("3F000", "42883", "42P01")
 
 
 @lru_cache(maxsize=64)
@@ -64,7 +64,7 @@ def run(conn: Any, statement: Statement | None = None, arguments: Arguments = ()
     try:
         result: int = _driver(conn.__class__, True).run(conn, statement, arguments)
     except Exception as error:
-        _note_missing_schema(error)
+        _note_missing_schema(error, statement)
         raise
     return result
 
@@ -75,12 +75,15 @@ async def run_async(
     try:
         result: int = await _driver(conn.__class__, False).run_async(conn, statement, arguments)
     except Exception as error:
-        _note_missing_schema(error)
+        _note_missing_schema(error, statement)
         raise
     return result
 
 
-def _note_missing_schema(error: Exception) -> None:
+def _note_missing_schema(error: Exception, statement: Statement | None) -> None:
+    # An error that does not name the schema comes from the application's own flush.
+    if statement is None or statement.schema not in str(error):
+        return
     # SQLAlchemy and Django wrap the driver's error, and psycopg2 calls the state pgcode.
     for candidate in (error, error.__cause__):
         if (getattr(candidate, "sqlstate", 0) or getattr(candidate, "pgcode", 0)) in _NOT_MIGRATED:

@@ -6,14 +6,16 @@ from aioutbox._drivers.base import Arguments, Statement, no_transaction, require
 
 
 def run(conn: Any, statement: Statement | None, arguments: Arguments) -> int:
-    require_postgresql(conn.vendor)
-    if not conn.in_atomic_block and conn.get_autocommit():
-        raise no_transaction(
-            "The connection is outside an atomic block", "Call inside `transaction.atomic()`"
-        )
-    if statement is None:
-        return 0
     with conn.cursor() as cursor:
+        # `conn` may be a proxy, which looks the real connection up for each attribute.
+        database = cursor.db
+        require_postgresql(database.vendor)
+        if not database.in_atomic_block and database.get_autocommit():
+            raise no_transaction(
+                "The connection is outside an atomic block", "Call inside `transaction.atomic()`"
+            )
+        if statement is None:
+            return 0
         cursor.execute(statement.percent, arguments)
         result: int = cursor.fetchone()[0]
     return result

@@ -15,15 +15,16 @@ _USUAL_SEPARATOR = "\x1f"
 
 
 def pack_one(record: Record, added_headers: Mapping[str, str]) -> tuple[object, ...]:
-    return (
+    """The last argument is there only if the record has a `deliver_at`."""
+    arguments = (
         record.id.hex,
         record.topic,
         record.key,
         record.content_type,
         _headers_json(record.headers, added_headers) or None,
-        None if record.deliver_at is None else _due_text(record.deliver_at),
         record.payload,
     )
+    return arguments if record.deliver_at is None else (*arguments, _due_text(record.deliver_at))
 
 
 def pack_batches(

@@ -138,6 +138,9 @@ DRIVERS = {
     "asyncpg": open_asyncpg,
     "psycopg-async": partial(open_psycopg, psycopg.AsyncConnection, {}),
     "psycopg": partial(open_psycopg, psycopg.Connection, {}),
+    "psycopg-unprepared": partial(
+        open_psycopg, psycopg.AsyncConnection, {"prepare_threshold": None}
+    ),
     "psycopg-raw-cursor": partial(open_psycopg, psycopg.Connection, RAW_DICTS),
     "AsyncSession-asyncpg": partial(open_sqlalchemy, "asyncpg", False, AsyncSession),
     "AsyncSession-psycopg": partial(open_sqlalchemy, "psycopg", False, AsyncSession),

@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 from datetime import UTC, datetime, timedelta, timezone
+from unittest.mock import patch
 from uuid import uuid4
 
 import asyncpg
@@ -33,7 +34,13 @@ async def write_together(conn, records, writer=writer):
     return await writer.write_many(conn, records)
 
 
-both_ways = pytest.mark.parametrize("write", [write_singly, write_together])
+async def write_unprepared(conn, records, writer=writer):
+    """As with statement_cache_size=0, where a write calls the SQL function."""
+    with patch.object(getattr(conn, "_con", conn), "_stmt_cache_enabled", False):
+        return await write_singly(conn, records, writer)
+
+
+every_way = pytest.mark.parametrize("write", [write_singly, write_unprepared, write_together])
 
 
 async def stored(conn, columns):
@@ -41,7 +48,7 @@ async def stored(conn, columns):
     return [tuple(row) for row in await conn.fetch(query)]
 
 
-@both_ways
+@every_way
 @pytest.mark.parametrize("count", [1, 50])
 async def test_the_queue_row_describes_the_record(conn, write, count):
     records = [Record("t", b"12345", key="k", headers={"é": "b"}) for _ in range(count)]
@@ -63,7 +70,7 @@ async def test_a_transaction_has_its_id_before_it_draws_a_place(conn, outbox_poo
     assert await drawing == 1
 
 
-@both_ways
+@every_way
 async def test_deliver_at_follows_the_database_whatever_its_settings(conn, write):
     moment = (datetime.now(UTC) + timedelta(days=40)).astimezone(timezone(timedelta(hours=23)))
     delays = [timedelta(hours=1), timedelta(days=36000), timedelta(microseconds=1), timedelta(-1)]
@@ -88,7 +95,7 @@ async def test_the_first_of_a_repeated_id_decides_when_it_is_due(conn):
     assert await stored(conn, "log.topic, state::text") == [("now", "fresh"), ("later", "due")]
 
 
-@both_ways
+@every_way
 async def test_a_write_notifies_only_a_sleeping_relay(conn, outbox_pool, write):
     heard = asyncio.Queue()
     gate = await conn.fetchval("SELECT aioutbox.gate()")
@@ -107,17 +114,19 @@ async def test_a_write_notifies_only_a_sleeping_relay(conn, outbox_pool, write):
     assert await heard.get() == ""
 
 
-@both_ways
+@every_way
 @pytest.mark.parametrize("isolation", ["repeatable_read", "serializable"])
 async def test_the_applications_codecs_and_settings_do_not_matter(conn, write, isolation):
     for name in ("json", "jsonb", "uuid", "timestamptz", "interval"):
         await conn.set_type_codec(name, encoder=json.dumps, decoder=str, schema="pg_catalog")
     await conn.execute("CREATE TEMP TABLE log (); CREATE TEMP TABLE queue (); SET search_path = ''")
-    record = Record("t", b"", headers={"a": "b"}, deliver_at=timedelta(1))
+    records = [Record("t", b"", headers={"a": "b"}, deliver_at=due) for due in (None, timedelta(1))]
     async with conn.transaction(isolation=isolation):
-        assert await write(conn, [record, record]) == 1
+        assert await write(conn, records * 2) == 2
         assert await conn.fetchval("SHOW search_path") == '""'
-    assert await stored(conn, "id::text, headers::text") == [(str(record.id), '{"a":"b"}')]
+    assert await stored(conn, "id::text, headers::text") == [
+        (str(r.id), '{"a":"b"}') for r in records
+    ]
 
 
 @pytest.mark.parametrize(("ending", "written"), [("COMMIT", 50), ("ROLLBACK", 51)])
@@ -182,7 +191,7 @@ class Source:
         self.write_headers = headers
 
 
-@both_ways
+@every_way
 async def test_hooks_add_headers_and_cannot_break_a_write(conn, write, caplog):
     hooks = [
         print,
@@ -227,6 +236,12 @@ def test_psycopg_without_autocommit_needs_no_transaction_block(outbox_dsn):
         assert SyncWriter().write(conn, record)
         conn.rollback()
         assert SyncWriter().write(conn, record)
+
+
+def test_a_psycopg_pipeline_gets_true_results(outbox_dsn):
+    record = Record("t", b"")
+    with psycopg.connect(outbox_dsn) as conn, conn.pipeline():
+        assert [SyncWriter().write(conn, record) for _ in range(2)] == [True, False]
 
 
 async def test_an_aborted_transaction_raises_the_drivers_own_error(conn):

@@ -17,8 +17,9 @@ LANGUAGE sql RETURN CASE
 END;
 
 -- Returns how many records were written: 1, or 0 if the id is already there.
+-- The statement write_one_inline must do the same.
 CREATE OR REPLACE FUNCTION write_one(
-    id text, topic text, key text, content_type text, headers text, deliver_at text, payload bytea
+    id text, topic text, key text, content_type text, headers text, payload bytea, deliver_at text
 ) RETURNS integer
 LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
 DECLARE

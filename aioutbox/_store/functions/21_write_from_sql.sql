@@ -61,9 +61,9 @@ BEGIN
     END IF;
     RETURN write_one(
         coalesce(id, time_ordered_id())::text, topic, key,
-        coalesce(content_type, 'application/octet-stream'), given_headers::text,
+        coalesce(content_type, 'application/octet-stream'), given_headers::text, payload,
         -- JSON's spelling of a time does not depend on DateStyle.
-        to_jsonb(deliver_at) #>> '{}', payload
+        to_jsonb(deliver_at) #>> '{}'
     ) = 1;
 END $$;
 
