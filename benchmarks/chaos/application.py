@@ -15,8 +15,8 @@ from benchmarks.chaos.checker import Commit
 
 _TOPICS = ("chaos.orders", "chaos.payments", "chaos.mail")
 _KEYS = 200
-_WRITERS = 5
-_LARGEST_BATCH = 60
+_WRITERS = 8
+_LARGEST_BATCH = 100
 _BUSINESS_TABLE = "CREATE TABLE business (id uuid, key text, position bigint, at float8)"
 _INSERT = "INSERT INTO business SELECT *, $4 FROM unnest($1::uuid[], $2::text[], $3::bigint[])"
 # InterfaceError is what asyncpg raises on a connection that has died.

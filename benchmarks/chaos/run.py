@@ -13,7 +13,7 @@ from benchmarks.bench import connect
 from benchmarks.chaos.application import Application
 from benchmarks.chaos.checker import Arrival, Verdict, check
 from benchmarks.chaos.faults import FAULTS, Node, inject, restart_relay_gracefully, schedule
-from benchmarks.chaos.relay import ROUTE, STAMP, UNDER_FAULTS, WITHOUT_FAULTS, relay_job
+from benchmarks.chaos.relay import ROUTE, STAMP, relay_job
 from tests.support.consumers import consumer_for
 from tests.support.proxy import Proxy
 from tests.support.servers import NatsServer, RabbitMQServer, RedisServer, Server
@@ -35,7 +35,7 @@ class Plan:
     log: Path
     faults: bool = True
     rate: float = 4000
-    gap: float = 1.2
+    gap: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -71,16 +71,14 @@ async def run_chaos(plan: Plan, broker: Server) -> Outcome:
 async def _running_nodes(
     plan: Plan, postgres: ThrowawayPostgres, broker: Server
 ) -> AsyncIterator[list[Node]]:
-    options = UNDER_FAULTS if plan.faults else WITHOUT_FAULTS
     nodes = []
     async with AsyncExitStack() as stack:
         for _ in range(RELAYS):
             to_database = await stack.enter_async_context(Proxy(postgres.port))
             to_broker = await stack.enter_async_context(Proxy(broker.port))
             dsn, url = to_database.reroute(postgres.dsn), to_broker.reroute(broker.url)
-            nodes.append(
-                Node(partial(relay_job, dsn, url, options, plan.log), to_database, to_broker)
-            )
+            job = partial(relay_job, dsn, url, plan.log, faults=plan.faults)
+            nodes.append(Node(job, to_database, to_broker))
             stack.push_async_callback(nodes[-1].kill)
         await asyncio.gather(*(node.start() for node in nodes))
         yield nodes

@@ -101,7 +101,7 @@ async def relays(bench: Bench) -> AsyncIterator[list[Row]]:
                 count: Drain(
                     bench,
                     Aioutbox(concurrency=20),
-                    Workload(bench.records(5_000 * count), keys=keys),
+                    Workload(bench.records(8_000 * count), keys=keys),
                     partial(journal_of, SharedSlowSink),
                     relays=count,
                 )

@@ -23,8 +23,10 @@ async def paced_latencies(
         bench.database(Aioutbox(), prepare=prepare) as dsn,
         live_relays(dsn, first=first) as load,
     ):
+        await load.write(0.3, rate=30)  # Prepares the statements on every connection.
+        warm_up = len(load.numbers)
         await load.write(bench.seconds(seconds), rate=rate)
-    return list(load.latencies)
+    return list(load.latencies[warm_up:])
 
 
 async def latency(bench: Bench) -> AsyncIterator[list[Row]]:
