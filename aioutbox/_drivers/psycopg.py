@@ -17,20 +17,21 @@ def _require_transaction(conn: Connection[Any] | AsyncConnection[Any]) -> None:
         )
 
 
-def _inline_form(
-    conn: Connection[Any] | AsyncConnection[Any], statement: Statement
-) -> Statement | None:
+def suits_inline(conn: Any) -> bool:
     # Other cursors may never prepare, and in a pipeline the row count comes late.
-    prepares = conn.prepare_threshold is not None and conn.cursor_factory in (Cursor, AsyncCursor)
-    return statement.inline if prepares and not conn.pgconn.pipeline_status else None
+    return (
+        conn.prepare_threshold is not None
+        and conn.cursor_factory in (Cursor, AsyncCursor)
+        and not conn.pgconn.pipeline_status
+    )
 
 
 def run(conn: Connection[Any], statement: Statement | None, arguments: Arguments) -> int:
     _require_transaction(conn)
     if statement is None:
         return 0
-    if inline := _inline_form(conn, statement):
-        return conn.execute(inline.percent, arguments).rowcount
+    if statement.inline and suits_inline(conn):
+        return conn.execute(statement.inline.percent, arguments).rowcount
     cursor = conn.cursor(row_factory=scalar_row)
     query = statement.numbered if isinstance(cursor, RawCursor) else statement.percent
     return cursor.execute(query, arguments).fetchone() or 0
@@ -42,8 +43,8 @@ async def run_async(
     _require_transaction(conn)
     if statement is None:
         return 0
-    if inline := _inline_form(conn, statement):
-        return (await conn.execute(inline.percent, arguments)).rowcount
+    if statement.inline and suits_inline(conn):
+        return (await conn.execute(statement.inline.percent, arguments)).rowcount
     cursor = conn.cursor(row_factory=scalar_row)
     query = statement.numbered if isinstance(cursor, AsyncRawCursor) else statement.percent
     await cursor.execute(query, arguments)

@@ -25,17 +25,17 @@ def run(
     # flush event a second flush is an error, and the session has no public way to tell.
     if isinstance(target, Session) and not target._flushing:
         target.flush()
-    numbered = conn.dialect.paramstyle == "numeric_dollar"
+    inline = statement.inline if statement.inline and _suits_inline(conn) else None
+    form = inline or statement
+    query = form.numbered if conn.dialect.paramstyle == "numeric_dollar" else form.percent
     try:
         # Not on the driver's own connection: SQLAlchemy may not have sent BEGIN yet.
-        result: int = conn.exec_driver_sql(
-            statement.numbered if numbered else statement.percent, arguments
-        ).scalar_one()
+        result = conn.exec_driver_sql(query, arguments)
     except StatementError as error:
         # Its text would quote the payload.
         error.hide_parameters = True
         raise
-    return result
+    return result.rowcount if inline else int(result.scalar_one())
 
 
 async def run_async(target: Any, statement: Statement | None, arguments: Arguments) -> int:
@@ -53,3 +53,12 @@ def _require_transaction(conn: Connection) -> None:
             "The connection's isolation level is AUTOCOMMIT",
             "Use an engine or connection without that level",
         )
+
+
+def _suits_inline(conn: Connection) -> bool:
+    if conn.dialect.driver == "psycopg":
+        import aioutbox._drivers.psycopg as psycopg_driver
+
+        return psycopg_driver.suits_inline(conn.connection.driver_connection)
+    # The asyncpg dialect's cache has no public getter. Either way gives the same result.
+    return getattr(conn.connection, "_prepared_statement_cache", None) is not None

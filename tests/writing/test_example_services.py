@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import json
 import os
 import signal
 import subprocess
@@ -13,8 +14,8 @@ import nats
 import pytest
 
 from aioutbox import Admin, Status
-from tests.support.servers import MissingServer, NatsServer, free_port
-from tests.writing.pages import ROOT
+from tests.support.servers import NatsServer, free_port
+from tests.writing.pages import ROOT, code_blocks
 
 EXAMPLES = ROOT / "docs/examples"
 
@@ -31,11 +32,8 @@ async def until(condition):
 
 @pytest.fixture
 def nats_url():
-    try:
-        with NatsServer() as server:
-            yield server.url
-    except MissingServer as error:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))
+    with NatsServer() as server:
+        yield server.url
 
 
 @pytest.fixture
@@ -150,4 +148,16 @@ async def test_the_aiohttp_service_publishes_and_stops_cleanly(spawn, http, jets
     await until(lambda: consumer_is_done(jetstream, outbox_pool))
     assert await outbox_pool.fetchval("SELECT array_agg(order_id) FROM invoices") == [order["id"]]
     service.terminate()
+    assert await asyncio.to_thread(service.wait, 30) == 0
+
+
+async def test_the_readmes_service_publishes_an_order(spawn, http, jetstream, tmp_path):
+    (tmp_path / "readme.py").write_text(code_blocks("README.md", "python")[0])
+    await jetstream.add_stream(name="orders", subjects=["orders.>"])
+    service = spawn("-m", "uvicorn", "readme:app", cwd=tmp_path)
+    await until(lambda: http.get("/openapi.json"))
+    order_id = (await http.post("/orders", params={"item": "book"})).raise_for_status().json()
+    message = await until(lambda: jetstream.get_last_msg("orders", "orders.created"))
+    assert json.loads(message.data) == {"id": order_id, "item": "book"}
+    service.send_signal(signal.SIGINT)
     assert await asyncio.to_thread(service.wait, 30) == 0

@@ -1,7 +1,7 @@
 """A write takes its place in a key's order after the ORM's pending changes."""
 
 import pytest
-from sqlalchemy import NullPool, create_engine, event, orm
+from sqlalchemy import NullPool, create_engine, event, exc, orm
 from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 
 from aioutbox import ConfigurationError, Record, SyncWriter, Writer
@@ -30,7 +30,7 @@ async def test_the_session_is_flushed_before_the_record_is_written(url):
         session.add(Order())
         await Writer().write(session, Record("t", b""))
         assert "INSERT INTO orders" in statements[-2]
-        assert "write_one" in statements[-1]
+        assert "aioutbox" in statements[-1]
 
 
 async def test_a_flush_event_can_write(url, conn):
@@ -43,6 +43,15 @@ async def test_a_flush_event_can_write(url, conn):
         session.add(Order())
         session.commit()
     assert await conn.fetchval("SELECT payload FROM aioutbox.log") == b"1"
+
+
+def test_an_error_in_the_applications_flush_gets_no_advice_about_the_schema(outbox_dsn):
+    url = outbox_dsn.replace("postgresql:", "postgresql+psycopg:")
+    with orm.Session(create_engine(url, poolclass=NullPool)) as session:
+        session.add(Order())
+        with pytest.raises(exc.ProgrammingError, match='"orders" does not exist') as raised:
+            SyncWriter().write(session, Record("t", b""))
+    assert not hasattr(raised.value, "__notes__")
 
 
 def test_another_database_is_refused():

@@ -7,7 +7,7 @@ import pytest
 from sqlalchemy import make_url
 
 from aioutbox import Inbox, Record, Writer
-from tests.support.servers import HOST, MissingServer, Server, _program
+from tests.support.servers import HOST, Server, _program
 
 
 class OneConnectionPooler(Server):
@@ -34,11 +34,8 @@ class OneConnectionPooler(Server):
 
 @pytest.fixture
 def pooled_dsn(outbox_dsn):
-    try:
-        with OneConnectionPooler(outbox_dsn) as pooler:
-            yield pooler.dsn
-    except MissingServer as error:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))
+    with OneConnectionPooler(outbox_dsn) as pooler:
+        yield pooler.dsn
 
 
 async def test_clients_that_share_a_server_connection_all_write(pooled_dsn, conn):
