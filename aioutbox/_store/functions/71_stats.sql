@@ -17,8 +17,10 @@ END $$;
 CREATE OR REPLACE FUNCTION backlog(exact boolean, most_topics integer, most_keys integer)
 RETURNS json LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    pages float8 := pg_relation_size('queue') / current_setting('block_size')::float8;
-    share float8 := CASE WHEN exact THEN 1 ELSE least(1, 1200 / greatest(pages, 1)) END;
+    pages bigint := pg_relation_size('queue') / current_setting('block_size')::bigint;
+    -- One page is read out of each run of this many. A backlog lies in long stretches, so that is
+    -- far more accurate than as many pages drawn at random.
+    stride integer := CASE WHEN exact OR pages <= 1000 THEN 1 ELSE pages / 500 END;
     -- The last of the oldest rows, or NULL if there are no others.
     edge bigint := (SELECT q.seq FROM queue q ORDER BY q.seq OFFSET 10000 LIMIT 1);
     few queue_state[] := '{}';
@@ -26,7 +28,7 @@ DECLARE
     its_rows tid[];
     its_state queue_state;
 BEGIN
-    IF edge IS NOT NULL AND share < 1 THEN
+    IF edge IS NOT NULL AND stride > 1 THEN
         FOREACH its_state IN ARRAY '{due,held,failed}'::queue_state[] LOOP
             its_rows := ARRAY(
                 SELECT q.ctid FROM queue q
@@ -49,22 +51,27 @@ BEGIN
                    sum(q.weight) AS count, min(q.ready_at) AS ready_at,
                    bool_or(q.state = 'failed' OR q.attempts > 0) AS stuck
             FROM (
-                (SELECT *, 1::float8 AS weight FROM queue
+                (SELECT *, 1 AS weight FROM queue
                  WHERE seq <= coalesce(edge, 9223372036854775807) ORDER BY seq)
                 UNION ALL
                 SELECT *, 1 FROM queue WHERE ctid = ANY (indexed) AND seq + 0 > edge
                 UNION ALL
-                -- The same pages each time, so that a still backlog shows a still figure.
-                SELECT *, 1 / share FROM queue TABLESAMPLE SYSTEM (100 * share) REPEATABLE (0)
-                WHERE edge IS NOT NULL AND seq > edge AND state <> ALL (few)
+                SELECT sampled.*, stride
+                -- A hash picks the page, so that a still backlog shows a still figure.
+                FROM (SELECT run + abs(hashint8(run) % stride) AS page
+                      FROM generate_series(0, pages, stride) run WHERE edge IS NOT NULL) p,
+                LATERAL (SELECT * FROM queue
+                         WHERE ctid > format('(%s,0)', p.page)::tid
+                           AND ctid < format('(%s,0)', p.page + 1)::tid OFFSET 0) sampled
+                WHERE sampled.seq > edge AND sampled.state <> ALL (few)
             ) q GROUP BY 1, 2, 3, 4
         ), counted AS MATERIALIZED (
             SELECT s.topic, bool_or(s.status IS NULL) AS set_aside,
-                   round(coalesce(sum(s.count) FILTER (WHERE s.status = 'pending'), 0)) AS pending,
-                   round(coalesce(sum(s.count) FILTER (WHERE s.status = 'progress'), 0)) AS progress,
-                   round(coalesce(sum(s.count) FILTER (WHERE s.status = 'failed'), 0)) AS failed,
-                   round(coalesce(sum(s.count) FILTER (
-                       WHERE s.status = 'pending' AND s.scheduled), 0)) AS scheduled,
+                   coalesce(sum(s.count) FILTER (WHERE s.status = 'pending'), 0) AS pending,
+                   coalesce(sum(s.count) FILTER (WHERE s.status = 'progress'), 0) AS progress,
+                   coalesce(sum(s.count) FILTER (WHERE s.status = 'failed'), 0) AS failed,
+                   coalesce(sum(s.count) FILTER (
+                       WHERE s.status = 'pending' AND s.scheduled), 0) AS scheduled,
                    extract(epoch FROM now() - min(s.ready_at) FILTER (
                        WHERE s.status <> 'failed' AND NOT s.scheduled)) AS oldest_pending_age
             FROM (
@@ -75,13 +82,13 @@ BEGIN
                  ORDER BY t.paused_at LIMIT most_topics)
             ) s GROUP BY s.topic
         ), stuck_keys AS (
-            SELECT s.key_hash, round(sum(s.count)) - 1 AS waiting FROM seen s
+            SELECT s.key_hash, sum(s.count) - 1 AS waiting FROM seen s
             WHERE s.key_hash IS NOT NULL GROUP BY 1
             HAVING bool_or(s.stuck) AND (sum(s.count) > 1 OR bool_or(s.status = 'failed'))
             ORDER BY 2 DESC, min(s.ready_at) LIMIT most_keys
         )
         SELECT json_build_object(
-            'estimated', edge IS NOT NULL AND share < 1,
+            'estimated', edge IS NOT NULL AND stride > 1,
             'pending', coalesce(sum(c.pending), 0), 'progress', coalesce(sum(c.progress), 0),
             'failed', coalesce(sum(c.failed), 0), 'scheduled', coalesce(sum(c.scheduled), 0),
             'oldest_pending_age', max(c.oldest_pending_age),
@@ -92,11 +99,16 @@ BEGIN
                       LIMIT most_topics) t),
             'blocked_keys', ARRAY(
                 SELECT json_build_object(
-                    'waiting', k.waiting, 'blocker', describe_records(ARRAY[head.id]) -> 0)
+                    'waiting', w.waiting, 'blocker', describe_records(ARRAY[line.ids[1]]) -> 0)
                 FROM stuck_keys k,
-                LATERAL (SELECT q.id FROM queue q
-                         WHERE q.key_hash BETWEEN k.key_hash AND k.key_hash AND q.state <> 'fresh'
-                         ORDER BY q.key_hash, q.seq LIMIT 1) head))
+                -- A short line is counted, because a sample would miss it.
+                LATERAL (SELECT ARRAY(
+                    SELECT q.id FROM queue q
+                    WHERE q.key_hash BETWEEN k.key_hash AND k.key_hash AND q.state <> 'fresh'
+                    ORDER BY q.key_hash, q.seq LIMIT 200) AS ids OFFSET 0) line,
+                LATERAL (SELECT CASE WHEN cardinality(line.ids) < 200 THEN cardinality(line.ids) - 1
+                                     ELSE greatest(k.waiting, 199) END AS waiting) w
+                ORDER BY w.waiting DESC))
         FROM counted c);
 END $$;
 
