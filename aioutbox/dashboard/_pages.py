@@ -1,0 +1,118 @@
+"""The pages that only read."""
+
+import codecs
+import json
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from datetime import timedelta
+
+from starlette.responses import Response
+
+from aioutbox._admin.times import spell_age
+from aioutbox._redact import without_credentials
+from aioutbox.admin import RelayInfo, Stats
+from aioutbox.dashboard._charts import WINDOW_SECONDS, chart
+from aioutbox.dashboard._visit import Visit, counted
+
+_STEP_SECONDS = 10
+_LATE_SECONDS = 60
+_PAGE_SIZE = 50
+_SHOWN_TEXT_BYTES = 32 * 1024
+_SHOWN_BINARY_BYTES = 1024
+_INDENTED_JSON_LENGTH = 4096
+
+
+async def overview(visit: Visit) -> Response:
+    # One after another: the pool may be the application's.
+    admin = visit.admin
+    stats, relays = await admin.stats(), await admin.relays()
+    failures = await admin.failures() if stats.failed else []
+    steps = await admin.throughput(WINDOW_SECONDS, steps=WINDOW_SECONDS // _STEP_SECONDS)
+    now = steps[-1].at + timedelta(seconds=_STEP_SECONDS)
+    backlog = stats.pending + stats.progress - stats.scheduled
+    return visit.render(
+        "overview",
+        now=now,
+        stats=stats,
+        relays=relays,
+        failures=failures,
+        findings=_findings(stats, relays),
+        backlog=backlog,
+        backlog_chart=chart(visit.history.add(admin, now.timestamp(), backlog)),
+        rate=steps[-1].per_second,
+        rate_chart=chart([(step.at.timestamp(), step.per_second) for step in steps]),
+    )
+
+
+def _findings(stats: Stats, relays: Sequence[RelayInfo]) -> list[tuple[str, str]]:
+    """What needs attention, each with its tone, the worst first."""
+    found = []
+    if not any(relay.alive for relay in relays):
+        found.append(("bad", "No relay is running"))
+    if stats.failed:
+        found.append(("bad", f"{counted(stats.failed, 'record')} failed"))
+    for tone, condition in ("bad", "down"), ("bad", "unrouted"), ("warn", "paused"):
+        if topics := sum(topic.condition == condition for topic in stats.topics):
+            found.append((tone, f"{counted(topics, 'topic')} {condition}"))
+    if (age := stats.oldest_pending_age or 0) > _LATE_SECONDS:
+        found.append(("warn", f"A record has waited {spell_age(age)}"))
+    return found
+
+
+async def records(visit: Visit) -> Response:
+    found = await visit.admin.list(
+        limit=_PAGE_SIZE, cursor=visit.get("cursor"), patience=1, **visit.filters
+    )
+    return visit.render("records", found=found)
+
+
+async def record(visit: Visit) -> Response:
+    why = await visit.admin.why(visit.get("id") or "")
+    if why.record is None:
+        return visit.problem(404, "No such record", str(why))
+    # A refresh replaces only what can change, so it need not read a large payload again.
+    stored = None if "x-refresh" in visit.request.headers else await visit.admin.get(why.record.id)
+    return visit.render(
+        "record",
+        why=why,
+        record=why.record,
+        headers=_shown_headers(stored.headers) if stored else {},
+        preview=_preview(stored.payload) if stored else ([], None),
+    )
+
+
+async def payload(visit: Visit) -> Response:
+    stored = await visit.admin.get(visit.get("id") or "")
+    if stored is None:
+        return visit.problem(404, "No such record", "It was never committed, or has been pruned.")
+    # Never the record's own content type, which could make a browser run it.
+    disposition = {"content-disposition": f'attachment; filename="{stored.id}.bin"'}
+    return Response(stored.payload, headers=disposition, media_type="application/octet-stream")
+
+
+def _shown_headers(headers: Mapping[str, str]) -> dict[str, str]:
+    def is_secret(name: str) -> bool:
+        return "cookie" in name.lower() or without_credentials(f"{name}: x").endswith("***")
+
+    return {
+        name: "***" if is_secret(name) else without_credentials(value)
+        for name, value in headers.items()
+    }
+
+
+def _preview(content: bytes) -> tuple[list[str], str | None]:
+    """The lines to show, and a note on how they differ from the payload."""
+    whole = len(content) <= _SHOWN_TEXT_BYTES
+    try:
+        text = codecs.getincrementaldecoder("utf-8")().decode(content[:_SHOWN_TEXT_BYTES], whole)
+    except UnicodeDecodeError:
+        shown = content[:_SHOWN_BINARY_BYTES]
+        lines = [shown[start : start + 16].hex(" ") for start in range(0, len(shown), 16)]
+        return lines, "in hex" if shown == content else f"first {len(shown):,} in hex"
+    if len(text) <= _INDENTED_JSON_LENGTH:
+        with suppress(ValueError, RecursionError):
+            value = json.loads(text)
+            # Only if parsing lost nothing, such as a repeated key or a number's digits.
+            if json.dumps(value, ensure_ascii=False, separators=(",", ":")) == text:
+                return json.dumps(value, ensure_ascii=False, indent=2).split("\n"), None
+    return text.split("\n"), None if whole else f"first {_SHOWN_TEXT_BYTES:,} shown"

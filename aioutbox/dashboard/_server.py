@@ -1,0 +1,117 @@
+"""Serves the dashboard by itself, to whoever first opens a one-time link."""
+
+import asyncio
+import secrets
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import anyio
+import uvicorn
+from starlette.requests import Request
+from starlette.responses import PlainTextResponse, RedirectResponse, Response
+from starlette.routing import Mount, Route, Router
+
+from aioutbox import ConfigurationError
+from aioutbox._options import count
+from aioutbox.admin import Admin
+from aioutbox.dashboard._app import Dashboard
+
+_COOKIE = "aioutbox_session"
+_STOP_SECONDS = 2
+_LOCKED_OUT = (
+    "Open the link that was printed when the dashboard started. It works once, in one browser: "
+    "start the dashboard again for a new one."
+)
+
+
+class _OneTimeLogin:
+    def __init__(self) -> None:
+        self.token = secrets.token_urlsafe(24)
+        # Browsers send a cookie to every port of its host. A path that no other local server
+        # knows keeps it from them.
+        self.path = f"/{secrets.token_hex(8)}"
+        self._session = secrets.token_urlsafe(24)
+        self._used = False
+
+    async def authorize(self, request: Request) -> bool | Response:
+        has_session = _same(request.cookies.get(_COOKIE), self._session)
+        if has_session and "token" not in request.query_params:
+            return True
+        has_token = request.method == "GET" and _same(request.query_params.get("token"), self.token)
+        if not has_session and (self._used or not has_token):
+            return _locked_out()
+        self._used = True
+        response = RedirectResponse(f"{self.path}/", 303)
+        response.set_cookie(_COOKIE, self._session, path=self.path, httponly=True, samesite="lax")
+        return response
+
+
+def _same(given: str | None, secret: str) -> bool:
+    return secrets.compare_digest((given or "").encode(), secret.encode())
+
+
+def _locked_out(_: Request | None = None) -> Response:
+    return PlainTextResponse(_LOCKED_OUT, 403)
+
+
+class _Server(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """Signals belong to the caller."""
+        yield
+
+
+async def serve(
+    admin: Admin,
+    *,
+    host: str = "127.0.0.1",
+    port: int = 0,
+    read_only: bool = False,
+    on_ready: Callable[[str], object],
+) -> None:
+    """Serve until cancelled. `on_ready` gets a link that lets one browser in.
+
+    Port 0 picks a free one. No signal handler is installed, and `admin` is left open.
+    """
+    login = _OneTimeLogin()
+    dashboard = Dashboard(admin, authorize=login.authorize, read_only=read_only)
+    config = uvicorn.Config(
+        Router([Mount(login.path, dashboard), Route("/{rest:path}", _locked_out)]),
+        lifespan="off",
+        ws="none",
+        log_config=None,
+        # It would record the token.
+        access_log=False,
+        timeout_graceful_shutdown=_STOP_SECONDS,
+    )
+    server = _Server(config)
+    with _listen(host, port) as listener:
+        serving = asyncio.create_task(server.serve([listener]))
+        try:
+            on_ready(f"http://{_address(listener)}{login.path}/?token={login.token}")
+            await asyncio.shield(serving)
+        finally:
+            # Cancelling uvicorn would leave its connections open.
+            server.should_exit = True
+            with anyio.CancelScope(shield=True):
+                await serving
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    count("port", port, least=0, most=65535)
+    host = host.strip("[]")
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family)
+    except OSError as error:
+        raise ConfigurationError(
+            f"The dashboard cannot listen on host {host!r}, port {port}: {error.strerror}. "
+            "Choose an address of this machine and a free port, or port 0 for any."
+        ) from None
+
+
+def _address(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

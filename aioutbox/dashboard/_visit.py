@@ -1,0 +1,70 @@
+"""One request, and how it is answered with a template."""
+
+from dataclasses import dataclass
+from typing import cast
+from urllib.parse import urlencode
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+from starlette.requests import Request
+from starlette.responses import HTMLResponse
+
+from aioutbox._admin.times import spell_age, spell_time
+from aioutbox._redact import printable
+from aioutbox.admin import Admin, Filters
+from aioutbox.dashboard._charts import BacklogHistory
+
+
+def link(page: str, **parameters: object) -> str:
+    query = urlencode({name: value for name, value in parameters.items() if value is not None})
+    return f"{page}?{query}" if query else page
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def _visible(value: object) -> object:
+    """Escaping leaves control and direction characters, which could disguise a key or an id."""
+    return printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
+
+
+_templates = Environment(
+    loader=PackageLoader("aioutbox.dashboard"),
+    autoescape=True,
+    finalize=_visible,
+    undefined=StrictUndefined,
+    auto_reload=False,
+)
+_templates.globals["link"] = link
+_templates.filters |= {
+    "age": spell_age,
+    "time": spell_time,
+    "number": "{:,}".format,
+    "counted": counted,
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Visit:
+    request: Request
+    admin: Admin
+    history: BacklogHistory
+    title: str
+    read_only: bool
+
+    def get(self, name: str) -> str | None:
+        """A query parameter. Forms send the fields that were left blank, too."""
+        return self.request.query_params.get(name) or None
+
+    @property
+    def filters(self) -> Filters:
+        given = {name: self.get(name) for name in Filters.__annotations__}
+        return cast(Filters, {name: value for name, value in given.items() if value})
+
+    def render(self, page: str, status: int = 200, /, **values: object) -> HTMLResponse:
+        template = _templates.get_template(f"{page}.html")
+        return HTMLResponse(template.render(visit=self, page=page, **values), status)
+
+    def problem(self, status: int, heading: str, text: str) -> HTMLResponse:
+        return self.render("problem", status, heading=heading, text=text)

@@ -1,0 +1,134 @@
+import asyncio
+import shutil
+import socket
+
+import pytest
+import uvicorn
+from playwright.async_api import async_playwright, expect
+
+from aioutbox import PermanentError, Record, Status
+from aioutbox.events import Failed
+from tests.support.servers import MissingServer
+
+QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+
+expect.set_options(timeout=30_000)
+
+
+@pytest.fixture
+async def address(site):
+    server = uvicorn.Server(uvicorn.Config(site, log_config=None, ws="none"))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        serving = asyncio.create_task(server.serve([listener]))
+        yield f"http://127.0.0.1:{listener.getsockname()[1]}/ops/outbox"
+        server.should_exit = True
+        await serving
+
+
+@pytest.fixture
+async def page(address):
+    """A signed-in tab. Its test fails if it loads anything from elsewhere or logs an error."""
+    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
+    if chromium is None:
+        raise MissingServer("Install the package chromium.")
+    async with async_playwright() as playwright:
+        browser = await playwright.chromium.launch(executable_path=chromium, args=QUIET)
+        page = await (await browser.new_context()).new_page()
+        await page.context.add_cookies([{"name": "user", "value": "staff", "url": address}])
+        requested, errors = [], []
+        page.on("request", lambda request: requested.append(request.url))
+        page.on("console", lambda message: message.type == "error" and errors.append(message.text))
+        page.on("pageerror", lambda error: errors.append(error))
+        yield page
+        await browser.close()
+    assert [url for url in requested if not url.startswith(address)] == []
+    assert errors == []
+
+
+async def test_an_incident_is_resolved_in_the_browser(app, poison, address, page):
+    follower = (await app.admin.list(status="pending"))[-1]
+    await page.goto(address)
+    await expect(page.get_by_role("heading", name="1 record failed")).to_be_visible()
+
+    await page.get_by_label("Record id").fill(str(follower.id))
+    await page.keyboard.press("Enter")
+    await expect(page.locator("#why")).to_contain_text(f"waits behind {poison.id}")
+    await page.get_by_role("link", name="Open the blocker").click()
+    await expect(page.locator("pre")).to_have_text("poison pill")
+    await page.get_by_role("link", name="Skip").click()
+    assert app.broker.acked == []
+    await page.get_by_role("button", name="Skip").click()
+    await expect(page.get_by_text("Skipped 1 record.")).to_be_visible()
+    await app.events.delivered(3)
+    assert app.broker.values == [0, 1, 2]
+
+    await page.get_by_role("link", name="Overview").click()
+    await expect(page.get_by_role("heading", name="Nothing is stuck")).to_be_visible()
+    await page.get_by_label("Topic to pause").fill("orders")
+    await page.keyboard.press("Enter")
+    await page.get_by_role("button", name="Pause", exact=True).click()
+    await expect(page.get_by_role("heading", name="1 topic paused")).to_be_visible()
+    await page.mouse.move(0, 0)
+    await app.write(Record("orders", 3))
+    # With no reload: the page keeps itself current.
+    await expect(page.get_by_role("link", name="Pending 1")).to_be_visible()
+    await page.get_by_role("button", name="Resume").click()
+    await app.events.delivered(4)
+
+
+async def test_markup_in_a_record_stays_text_and_fits_a_phone(app, address, page):
+    def markup(place):
+        return f"\"'></code></pre><img id={place} src=x><script>alert(1)</script>{place * 12}"
+
+    async def refuse(_call):
+        raise PermanentError(markup("error"))
+
+    app.broker.script = refuse
+    record = Record(
+        markup("topic"),
+        "<h1 id=payload>large</h1>",
+        key=markup("key"),
+        headers={markup("name"): markup("value")},
+        content_type=markup("type"),
+    )
+    await app.write(record, Record(record.topic, 0, key=record.key))
+    await app.start()
+    await app.events.seen(Failed)
+    await page.set_viewport_size({"width": 360, "height": 740})
+    for path, places in {
+        "": ["topic", "key", "error"],
+        "records": ["topic"],
+        "confirm?verb=skip": ["topic"],
+        f"confirm?verb=skip&id={record.id}": ["topic", "error"],
+        f"record?id={record.id}": ["topic", "key", "error", "name", "value", "type"],
+    }.items():
+        await page.goto(f"{address}/{path}")
+        text = await page.inner_text("main")
+        assert [place for place in places if markup(place)[:70] not in text] == [], path
+        assert await page.locator("main img, main script, #payload").count() == 0
+        assert await page.evaluate("document.documentElement.scrollWidth") <= 360, path
+    await expect(page.locator("pre")).to_have_text("<h1 id=payload>large</h1>")
+
+    await page.goto(f"{address}/")
+    await page.get_by_role("link", name="Pause").click()
+    await page.get_by_role("button", name="Pause").click()
+    await expect(page.get_by_text("Paused 1 topic.")).to_be_visible()
+    assert [(t.topic, t.paused) for t in (await app.admin.stats()).topics] == [(record.topic, True)]
+    assert await app.status(record) is Status.FAILED
+
+
+async def test_a_form_on_another_site_changes_nothing(app, poison, address, page):
+    other = await page.context.new_page()
+    skip = f"{address}/change?verb=skip&count=1"
+    await other.set_content(f'<form method="post" action="{skip}"><button>Win</button></form>')
+    await other.get_by_role("button").click()
+    await expect(other.locator("body")).to_contain_text("did not come from the dashboard")
+    assert await app.status(poison) is Status.FAILED
+
+
+async def test_a_page_says_when_it_is_out_of_date(address, page):
+    await page.goto(address)
+    await page.route("**/outbox/", lambda route: route.fulfill(body="Please log in"))
+    await expect(page.locator("#live")).to_contain_text("Out of date")
+    await page.unroute("**/outbox/")
+    await expect(page.locator("#live")).to_have_text("Live")

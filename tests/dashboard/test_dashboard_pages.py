@@ -1,0 +1,157 @@
+import html
+import re
+from datetime import timedelta
+from uuid import uuid4
+
+import pytest
+
+from aioutbox import Record, Status
+from aioutbox.dashboard._charts import WINDOW_SECONDS, BacklogHistory, chart
+from tests.support.harness import numbered
+
+
+def target(response, start):
+    """The address of the first link or form that starts so."""
+    return html.unescape(re.search(f'"({re.escape(start)}[^"]*)"', response.text)[1])
+
+
+async def test_the_overview_shows_what_is_stuck(app, client, poison):
+    await app.admin.pause("mail")
+    text = (await client.get("")).text
+    (relay,) = await app.admin.relays()
+    for shown in (
+        "1 record failed",
+        "1 topic paused",
+        "the broker refused it",
+        "order-7",
+        relay.name,
+    ):
+        assert shown in text
+
+
+async def test_a_second_click_on_requeue_is_no_replay(app, client, poison):
+    app.broker.script = None
+    requeue = target(await client.get(f"record?id={poison.id}"), "change?verb=requeue")
+    assert "Requeued 1 record" in (await client.post(requeue)).text
+    await app.events.delivered(4)
+    assert "Nothing changed" in (await client.post(requeue)).text
+    assert (await app.admin.get(poison.id)).replay == 0
+
+
+async def test_a_delivered_record_is_sent_again_once(app, client):
+    (record,) = await app.write(Record("t", 1))
+    await app.outbox().drain()
+    again = target(await client.get(f"confirm?verb=requeue&id={record.id}"), "change?")
+    for _ in range(2):
+        await client.post(again)
+        await app.outbox().drain()
+    assert [call.record.replay for call in app.broker.acked] == [0, 1]
+
+
+async def test_a_bulk_skip_takes_no_more_than_it_showed(app, client):
+    first, second, other = await app.write(*numbered(2), Record("other", 0))
+    await app.admin.fail(first.id, other.id)
+    question = await client.get("confirm?verb=skip&topic=t")
+    assert "Skip 1 failed record?" in question.text
+
+    (later,) = await app.write(Record("t", 2))
+    await app.admin.fail(second.id, later.id)
+    question = await client.post(target(question, "change?"))
+    assert "Skip 2 failed records?" in question.text
+    assert await app.status(first) is Status.FAILED
+
+    assert "Skipped 2 records" in (await client.post(target(question, "change?"))).text
+    assert {record.id for record in await app.admin.list(status="failed")} == {other.id, later.id}
+
+
+async def test_a_group_of_failures_is_requeued_together(app, client, poison):
+    (other,) = await app.write(Record("t", 0, deliver_at=timedelta(hours=1)))
+    await app.admin.fail(other.id)
+    app.broker.script = None
+    group = next(group for group in await app.admin.failures() if group.example == poison.id)
+    question = await client.get(
+        target(await client.get(""), f"confirm?verb=requeue&amp;error={group.code}")
+    )
+    await client.post(target(question, "change?"))
+    await app.events.delivered(4)
+    assert await app.status(other) is Status.FAILED
+
+
+async def test_paging_keeps_the_filters_and_misses_nothing(app, client):
+    records = await app.write(*numbered(60, "a&b"), *numbered(5, "other"))
+    first = await client.get("records", params={"topic": "a&b", "status": "Pending", "key": ""})
+    second = await client.get(target(first, "records?cursor="))
+    shown = re.findall(r'href="record\?id=([^"]+)"', first.text + second.text)
+    assert shown == [str(record.id) for record in records[:60]]
+
+
+@pytest.mark.parametrize(
+    ("payload", "shown"),
+    [
+        ({"a": 1}, '{\n  "a": 1\n}'),
+        (b'{"a":1,"a":2.50}', '{"a":1,"a":2.50}'),
+        (b"[" * 3000, "[[[["),
+        (b"\xff\x00\x10", "ff 00 10"),
+        ("\x1b[31m\u202e", r"\x1b[31m\u202e"),
+        ("€" * 1_000_000, "first 32,768 shown"),
+    ],
+    ids=["json", "odd json", "deep json", "binary", "controls", "large"],
+)
+async def test_a_payload_is_shown_truthfully_and_downloads_whole(app, client, payload, shown):
+    (record,) = await app.write(Record("t", payload, content_type="text/html"))
+    page = await client.get(f"record?id={record.id}")
+    assert shown in html.unescape(page.text)
+    assert len(page.content) < 100_000
+    download = await client.get(target(page, "payload?"))
+    assert download.content == record.payload
+    assert download.headers["content-type"] == "application/octet-stream"
+
+
+async def test_credentials_in_headers_are_hidden(app, client):
+    headers = {
+        "Authorization": "Bearer hunter2",
+        "X-Api-Key": "hunter2",
+        "source": "postgresql://app:hunter2@db/shop",
+        "tenant": "acme",
+    }
+    (record,) = await app.write(Record("t", 0, headers=headers))
+    text = (await client.get(f"record?id={record.id}")).text
+    assert "acme" in text
+    assert "hunter2" not in text
+
+
+async def test_an_id_is_found_as_people_paste_it(app, client):
+    (record,) = await app.write(Record("t", 0))
+    page = await client.get("record", params={"id": f' "{record.id}", '.upper()})
+    assert "no relay is running" in page.text
+
+
+@pytest.mark.parametrize(
+    ("page", "status", "message"),
+    [
+        ("record?id=7", 400, "Give the whole UUID"),
+        (f"record?id={uuid4()}", 404, "Its transaction rolled back"),
+        ("records?since=soon", 400, "is not a time"),
+        ("records?topic=%00", 400, "NUL"),
+        ("confirm?verb=drop", 400, "not one of"),
+        ("?did=skip&changed=inf", 200, "Nothing changed"),
+    ],
+)
+async def test_bad_input_is_explained(client, page, status, message):
+    response = await client.get(page)
+    assert response.status_code == status
+    assert message in response.text
+
+
+def test_a_chart_ends_now_and_scales_to_a_round_number():
+    drawn = chart([(100, 0), (160, 350), (190, 200)])
+    assert (drawn.top, drawn.span) == (400, 120)
+    assert drawn.points == "25.00,100.0 75.00,12.5 100.00,50.0"
+
+
+async def test_the_backlogs_history_stays_bounded(app):
+    history = BacklogHistory()
+    for tick in range(4 * WINDOW_SECONDS):
+        samples = history.add(app.admin, tick / 2, tick)
+    assert len(samples) <= WINDOW_SECONDS + 2
+    assert samples[-1] == (tick / 2, tick)
