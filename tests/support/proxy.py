@@ -187,6 +187,8 @@ class Proxy:
         while chunk := await self._read(connection, source):
             if trap := connection.loses_answer:
                 # A long answer starts before the commit, so let the server finish and hang up.
+                connection.silence()
+                await asyncio.sleep(self._delay)  # Lets requests that are on their way arrive.
                 with contextlib.suppress(OSError):
                     server.write_eof()
                     await source.read()
