@@ -14,7 +14,7 @@ _OURS, _OTHERS = "#1f6feb", "#9aa4af"
 def draw(rows: list[Row], path: Path) -> None:
     rates = [row for row in rows if row.unit == "records/s"]
     works = list(dict.fromkeys(row.label.partition(":")[0] for row in rates))
-    figure = Figure(figsize=(8, 1 + 0.28 * len(rates)), layout="constrained")
+    figure = Figure(figsize=(9, 1 + 0.28 * len(rates)), layout="constrained")
     axes = figure.subplots()
     places = [n + 0.7 * works.index(row.label.partition(":")[0]) for n, row in enumerate(rates)]
     bars = axes.barh(
@@ -24,9 +24,9 @@ def draw(rows: list[Row], path: Path) -> None:
         color=[_OURS if row.label.endswith("aioutbox") else _OTHERS for row in rates],
     )
     axes.bar_label(bars, fmt="{:,.0f}", padding=4)
-    axes.set_title("Records drained a second (250 bytes, a broker that does nothing)", size=11)
+    figure.suptitle("Records drained a second (250 bytes, a broker that does nothing)", size=11)
     axes.invert_yaxis()
-    axes.margins(x=0.15, y=0.02)
+    axes.margins(x=0.22, y=0.02)
     axes.set_xticks([])
     axes.tick_params(length=0)
     axes.set_frame_on(False)

@@ -67,7 +67,7 @@ class Application:
 
     async def read_commits(self) -> list[Commit]:
         async with connect(self._dsn) as connection:
-            rows = await connection.fetch("SELECT uuid_send(id), key, position, at FROM business")
+            rows = await connection.fetch("SELECT id::text, key, position, at FROM business")
         return list(itertools.starmap(Commit, rows))
 
     async def _transact(

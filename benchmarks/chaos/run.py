@@ -7,6 +7,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from uuid import UUID
 
 from aioutbox.testing import ThrowawayPostgres
 from benchmarks.bench import connect
@@ -61,7 +62,8 @@ async def run_chaos(plan: Plan, broker: Server) -> Outcome:
                     faults = await inject(steps, postgres, broker, nodes)
                 undelivered = await _catch_up(postgres.dsn)
             messages = await consumer.read(ROUTE)
-        arrivals = [Arrival(*STAMP.unpack_from(message.payload)) for message in messages]
+        stamps = (STAMP.unpack_from(message.payload) for message in messages)
+        arrivals = [Arrival(str(UUID(bytes=id)), at) for id, at in stamps]
         verdict = check(await application.read_commits(), arrivals, [end for _, end in faults])
     passed = verdict.passes(repeats_allowed=plan.faults) and not undelivered
     return Outcome(verdict, [name for name, _ in faults], undelivered, passed)
