@@ -1,5 +1,6 @@
 """A transactional outbox for asyncio and PostgreSQL."""
 
+from aioutbox._admin import Admin
 from aioutbox._broker import Broker, Delivery, RoutingBroker
 from aioutbox._errors import (
     ConfigurationError,
@@ -12,21 +13,41 @@ from aioutbox._errors import (
     SchemaError,
     TransientError,
 )
+from aioutbox._inbox import Inbox, SyncInbox
+from aioutbox._outbox import DEFAULT_ITERATION_RATE, DEFAULT_PUBLISH_TIMEOUT, Outbox
 from aioutbox._record import Record, Status
+from aioutbox._relay.service import Health
+from aioutbox._retry import RetryPolicy, retry
+from aioutbox._store.migrate import migration_sql
+from aioutbox._transient import is_transient
+from aioutbox._writer import SyncWriter, Writer
 
 __all__ = [
+    "DEFAULT_ITERATION_RATE",
+    "DEFAULT_PUBLISH_TIMEOUT",
+    "Admin",
     "Broker",
     "ConfigurationError",
     "DatabaseUnavailableError",
     "Delivery",
+    "Health",
+    "Inbox",
     "InvalidRecordError",
     "NoRouteError",
     "NoTransactionError",
+    "Outbox",
     "OutboxError",
     "PermanentError",
     "Record",
+    "RetryPolicy",
     "RoutingBroker",
     "SchemaError",
     "Status",
+    "SyncInbox",
+    "SyncWriter",
     "TransientError",
+    "Writer",
+    "is_transient",
+    "migration_sql",
+    "retry",
 ]

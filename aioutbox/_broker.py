@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Protocol, TypeAlias, runtime_checkable
+from typing import Any, Protocol, TypeAlias, TypeGuard, runtime_checkable
 from uuid import UUID
 
 from aioutbox._errors import ConfigurationError
@@ -65,6 +65,15 @@ _LOSSY_CLIENTS = {
 }
 
 
+def _declared(broker: object, name: str) -> Any:
+    """An optional attribute, but not one that a mock makes up on request."""
+    return None if inspect.getattr_static(broker, name, None) is None else getattr(broker, name)
+
+
+def is_router(broker: object) -> TypeGuard[RoutingBroker]:
+    return _declared(broker, "broker_for") is not None
+
+
 def inspect_broker(broker: object) -> BrokerTraits:
     """Learn how to call a broker, or raise `ConfigurationError` if it is not one."""
     name = type(broker).__name__
@@ -87,7 +96,7 @@ def inspect_broker(broker: object) -> BrokerTraits:
         signature.bind("topic", b"", **({"record": None} if takes_record else {}))
     except TypeError as error:
         raise ConfigurationError(f"{name}.publish does not fit: {error}. {expected}") from None
-    limit = getattr(broker, "max_concurrency", None)
+    limit = _declared(broker, "max_concurrency")
     return BrokerTraits(
         publish, takes_record, None if limit is None else count(f"{name}.max_concurrency", limit)
     )

@@ -115,6 +115,17 @@ class Listening(Event):
 
 
 @dataclass(frozen=True, slots=True)
+class Backlog(Event):
+    """The whole outbox's state, every few seconds, if a hook has a true `wants_backlog`."""
+
+    pending: int
+    progress: int
+    failed: int
+    oldest_pending_age: float
+    topics_down: int
+
+
+@dataclass(frozen=True, slots=True)
 class Pruned(Event):
     count: int
 

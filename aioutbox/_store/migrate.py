@@ -1,5 +1,14 @@
 """Creates, upgrades and verifies the schema."""
 
+import asyncio
+from typing import Any
+
+import asyncpg
+
+from aioutbox._errors import SchemaError
+from aioutbox._options import DEFAULT_SCHEMA, count
+from aioutbox._store.connections import Connection
+from aioutbox._store.database import MAX_TIMEOUT, Database
 from aioutbox._store.sql import SQL_FILES, statement
 
 
@@ -8,13 +17,80 @@ def _read_folder(name: str) -> list[str]:
     return [file.read_text("utf-8") for file in files]
 
 
-_MIGRATIONS = _read_folder("migrations")
-SCHEMA_VERSION = len(_MIGRATIONS)
+# Migrations run once each. Functions are stated in their current form and follow any migration.
+MIGRATIONS = _read_folder("migrations")
 
 
-def migration_sql(schema: str = "aioutbox", *, from_version: int = 0) -> str:
+def migration_sql(schema: str = DEFAULT_SCHEMA, *, from_version: int = 0) -> str:
     """The SQL that brings a schema at `from_version` up to date. Run it in one transaction."""
-    steps = [statement("begin_migration", schema), *_MIGRATIONS[from_version:]]
-    steps += _read_folder("functions")
-    steps.append(statement("end_migration", schema).replace("__version__", str(SCHEMA_VERSION)))
+    count("from_version", from_version, least=0, most=len(MIGRATIONS))
+    creation = "" if from_version else statement("create_schema", schema) + "\n\n"
+    return creation + _upgrade_sql(schema, from_version)
+
+
+def _upgrade_sql(schema: str, from_version: int) -> str:
+    steps = [
+        statement("begin_migration", schema),
+        *MIGRATIONS[from_version:],
+        *_read_folder("functions"),
+        statement("end_migration", schema).replace("__version__", str(len(MIGRATIONS))),
+    ]
     return "\n\n".join(steps) + "\n"
+
+
+async def installed_version(database: Database) -> int:
+    """0 if there is no outbox in the schema. It takes no lock on any table."""
+    if not await database.value("is_installed", database.schema):
+        return 0
+    return int(await database.value("schema_version"))
+
+
+async def ensure_schema(database: Database, *, migrate: bool) -> bool:
+    """Raise `SchemaError` unless the schema is current, or can be made so. True if it changed."""
+    version = await installed_version(database)
+    changed = False
+    if migrate and version < len(MIGRATIONS):
+        async with database.connection() as connection:
+            changed = await _upgrade(database, connection)
+        version = await installed_version(database)
+    found = f"The schema {database.schema!r} is at version {version}"
+    if version < len(MIGRATIONS):
+        raise SchemaError(
+            f"{found}, and this release needs {len(MIGRATIONS)}. Run `aioutbox migrate`, "
+            "apply `aioutbox migrate --sql`, or start an Outbox with migrate=True."
+        )
+    if version > len(MIGRATIONS):
+        raise SchemaError(f"{found}, newer than this release knows. Upgrade aioutbox.")
+    return changed
+
+
+async def _upgrade(database: Database, connection: Connection) -> bool:
+    schema = database.schema
+
+    async def fetch(name: str, *args: object) -> Any:
+        return (await connection.fetch(statement(name, schema), *args, timeout=MAX_TIMEOUT))[0]
+
+    failure = f"The schema {schema!r} was not migrated, and nothing changed"
+    try:
+        async with asyncio.timeout(MAX_TIMEOUT), database.transaction(connection):
+            await fetch("lock_migration", schema)
+            # Asked again: another process may have migrated while this one waited for the lock.
+            installed, schema_exists = await fetch("is_installed", schema)
+            version: int = (await fetch("schema_version"))[0] if installed else 0
+            if version >= len(MIGRATIONS):
+                return False
+            # Even IF NOT EXISTS needs the right to create schemas.
+            sql = _upgrade_sql(schema, version) if schema_exists else migration_sql(schema)
+            await connection.execute(sql, timeout=MAX_TIMEOUT)
+    except asyncpg.LockNotAvailableError as error:
+        raise SchemaError(
+            f"{failure}: another session, such as a dump, holds a lock that it needs. "
+            "Start again once that has finished."
+        ) from error
+    except asyncpg.InsufficientPrivilegeError as error:
+        raise SchemaError(
+            f"{failure}: {error}. Apply `aioutbox migrate --sql` as a role that may run DDL."
+        ) from error
+    except (asyncpg.DuplicateTableError, asyncpg.DuplicateObjectError) as error:
+        raise SchemaError(f"{failure}: {error}. Give the outbox a schema of its own.") from error
+    return True

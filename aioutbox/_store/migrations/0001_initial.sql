@@ -50,6 +50,7 @@ CREATE TABLE queue (
     due_is_firm boolean,
     -- The row's position in the run that was unparked with it, which sizes the next run.
     run         integer,
+    first_failed_at timestamptz,
     failed_at   timestamptz,
     last_error  text
 ) WITH (
@@ -83,9 +84,11 @@ CREATE TABLE topic (
     down_at    timestamptz,
     -- Relays that have no route for the topic.
     unrouted   bigint[] NOT NULL DEFAULT '{}',
-    visited_at timestamptz NOT NULL DEFAULT '-infinity',
+    probed_at  timestamptz NOT NULL DEFAULT '-infinity',
     last_error text
 );
+CREATE INDEX topic_open ON topic (name) WHERE paused_at IS NULL AND down_at IS NULL;
+CREATE INDEX topic_probed_at ON topic (probed_at) WHERE paused_at IS NULL;
 
 -- Running relays, for operators. Leases do not depend on it.
 CREATE TABLE relay (
@@ -111,4 +114,4 @@ CREATE TABLE inbox (
     accepted_at timestamptz NOT NULL DEFAULT now(),
     PRIMARY KEY (consumer, id)
 );
-CREATE INDEX inbox_accepted_at ON inbox (accepted_at);
+CREATE INDEX inbox_accepted_at ON inbox (consumer, accepted_at);

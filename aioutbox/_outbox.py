@@ -1,0 +1,174 @@
+"""`Outbox`: its options and its life cycle."""
+
+import logging
+from collections.abc import Iterable
+from datetime import timedelta
+from typing import Self
+
+from aioutbox._admin import Admin
+from aioutbox._broker import Broker, inspect_broker, is_router
+from aioutbox._errors import ConfigurationError
+from aioutbox._options import DEFAULT_SCHEMA, Duration, count, flag, seconds
+from aioutbox._relay.relay import STOP_OVERHEAD, Relay
+from aioutbox._relay.reporter import Logger, Reporter
+from aioutbox._relay.service import Health, Service
+from aioutbox._relay.settings import Settings
+from aioutbox._retry import RetryPolicy
+from aioutbox._store.connections import Pool, Source, source_for
+from aioutbox._store.database import Database
+from aioutbox._writer import Writer
+from aioutbox.events import Backlog, Hook
+
+DEFAULT_ITERATION_RATE = 5.0
+DEFAULT_PUBLISH_TIMEOUT = 2.0
+
+
+class Outbox:
+    """Writes records in the application's transactions and relays them to `broker`.
+
+    `database` is an `asyncpg.Pool`, which is borrowed and never closed, or a URL. Durations are
+    seconds or a `timedelta`. The constructor does no I/O. `docs/options.md` explains each option.
+    """
+
+    def __init__(
+        self,
+        broker: Broker,
+        database: Pool | str,
+        *,
+        iteration_rate: Duration = DEFAULT_ITERATION_RATE,
+        publish_timeout: Duration = DEFAULT_PUBLISH_TIMEOUT,
+        retry: RetryPolicy | None = None,
+        batch_size: int = 2000,
+        concurrency: int = 512,
+        lease: Duration = 15.0,
+        stop_timeout: Duration = 10.0,
+        hooks: Iterable[Hook] = (),
+        listen: bool | str = True,
+        retention: Duration | None = timedelta(days=7),
+        schema: str = DEFAULT_SCHEMA,
+        migrate: bool = True,
+        logger: Logger | None = None,
+        debug: bool = False,
+    ) -> None:
+        if not is_router(broker):
+            inspect_broker(broker)
+        if retry is not None and not isinstance(retry, RetryPolicy):
+            raise ConfigurationError(
+                f"retry is a {type(retry).__name__}. Pass a RetryPolicy; "
+                "its wait= and stop= take tenacity's strategies."
+            )
+        if logger is not None and not callable(getattr(logger, "log", None)):
+            raise ConfigurationError(f"logger={logger!r} has no log method. Pass a logging.Logger.")
+        self._settings = Settings(
+            broker=broker,
+            retry=retry or RetryPolicy(),
+            tick=seconds("iteration_rate", iteration_rate),
+            publish_timeout=seconds("publish_timeout", publish_timeout),
+            batch_size=count("batch_size", batch_size, most=100_000),
+            concurrency=count("concurrency", concurrency, most=100_000),
+            lease=seconds("lease", lease),
+            stop_timeout=seconds("stop_timeout", stop_timeout, allow_zero=True),
+            retention=(
+                None if retention is None else seconds("retention", retention, allow_zero=True)
+            ),
+        )
+        source = source_for("database", database)
+        # A third of the lease, so that a statement can time out and be retried before it ends.
+        timeout = min(max(self._settings.lease / 3, 2.0), 10.0)
+        self._database = Database(source, schema, timeout=timeout)
+        self._listen: Source | None
+        if isinstance(listen, str):
+            self._listen = source_for("listen", listen)
+        else:
+            self._listen = source if flag("listen", listen) else None
+        self._migrate = flag("migrate", migrate)
+        self._debug = flag("debug", debug)
+        self._logger = logger or logging.getLogger("aioutbox")
+        self._hooks = _checked_hooks(hooks)
+        self._service: Service | None = None
+        self.writer = Writer(schema=schema, hooks=self._hooks)
+        self.admin = Admin(Database(source, schema))
+
+    async def __aenter__(self) -> Self:
+        await self.start()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.stop()
+
+    async def start(self) -> None:
+        """Check the schema and start the relay. It raises for the database, never for the broker.
+
+        Starting an outbox that is running does nothing.
+        """
+        if self._service is not None and self._service.stopping:
+            await self.stop()
+        if self._service is None or self._service.ended:
+            self._service = Service(self._database, self._reporter(), self._relay, self._migrate)
+        try:
+            await self._service.wait_until_started()
+        except BaseException:
+            await self.stop()
+            raise
+
+    async def stop(self) -> None:
+        """Let started publishes finish for up to `stop_timeout`, and hand back the rest."""
+        if self._service is not None:
+            await self._service.stop(self._settings.stop_timeout + STOP_OVERHEAD)
+
+    async def run(self) -> None:
+        """Run until cancelled or stopped, then stop gracefully."""
+        async with self:
+            assert self._service is not None
+            await self._service.wait_until_ended()
+
+    async def drain(self) -> int:
+        """Try once each record that is due now, and return how many were delivered.
+
+        It needs no `start()`. If the outbox is running, it also waits for what the relay holds.
+        """
+        delivered = 0
+        while True:
+            drain = Service(self._database, self._reporter(), self._draining_relay, self._migrate)
+            try:
+                await drain.wait_until_ended()
+            finally:
+                await drain.stop(self._settings.stop_timeout + STOP_OVERHEAD)
+            delivered += drain.result()
+            running = self._service and self._service.relay
+            if not running or not await running.finish_current_claims():
+                return delivered
+
+    def health(self) -> Health:
+        """The relay's state as it last saw it. No I/O."""
+        return self._service.health() if self._service else Health(False, "not started")
+
+    def _reporter(self) -> Reporter:
+        return Reporter(self._logger, self._hooks, debug=self._debug)
+
+    def _relay(self, reporter: Reporter) -> Relay:
+        wanted = any(getattr(hook, "wants_backlog", False) is True for hook in self._hooks)
+        return Relay(
+            self._settings,
+            self._database,
+            reporter,
+            listen=self._listen,
+            read_backlog=self._read_backlog if wanted else None,
+        )
+
+    def _draining_relay(self, reporter: Reporter) -> Relay:
+        return Relay(self._settings, self._database, reporter, draining=True)
+
+    async def _read_backlog(self) -> Backlog:
+        stats = await self.admin.stats()
+        down = sum(topic.down for topic in stats.topics)
+        age = stats.oldest_pending_age or 0.0
+        return Backlog(stats.pending, stats.progress, stats.failed, age, down)
+
+
+def _checked_hooks(hooks: object) -> tuple[Hook, ...]:
+    if isinstance(hooks, Iterable) and all(map(callable, checked := tuple(hooks))):
+        return checked
+    raise ConfigurationError(
+        f"hooks={hooks!r} is not usable. Pass a list of functions that each take one event."
+    )

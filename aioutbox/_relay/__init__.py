@@ -1,0 +1,1 @@
+"""The relay: it claims records, publishes them in key order, and settles them."""

@@ -1,0 +1,143 @@
+"""Hosts a relay in a task of its own, so that any task can start and stop it."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import anyio
+import tenacity
+
+from aioutbox._errors import DatabaseUnavailableError, SchemaError
+from aioutbox._redact import describe
+from aioutbox._relay.relay import Relay
+from aioutbox._relay.reporter import Reporter
+from aioutbox._retry import RetryPolicy
+from aioutbox._store.database import Database
+from aioutbox._store.migrate import ensure_schema
+from aioutbox._transient import is_transient
+
+
+def _is_unreachable(error: BaseException) -> bool:
+    return is_transient(error) and not isinstance(error, SchemaError)
+
+
+# Long enough for a database that starts together with the application.
+_START_POLICY = RetryPolicy(
+    delay=0.1, max_delay=1, is_transient=_is_unreachable, stop=tenacity.stop_before_delay(5)
+)
+_RESTART_DELAY = 0.2
+# Without these parts nothing is delivered.
+_VITAL_PARTS = ("claim", "settle")
+
+
+@dataclass(frozen=True, slots=True)
+class Health:
+    ok: bool
+    """The relay runs and reaches its database. A broker's outage leaves it true."""
+    reason: str | None = None
+    """Why it is not ok, or what else is amiss. None when all is well."""
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+
+class Service:
+    def __init__(
+        self,
+        database: Database,
+        reporter: Reporter,
+        new_relay: Callable[[Reporter], Relay],
+        migrate: bool,
+    ) -> None:
+        self.relay: Relay | None = None
+        self.stopping = False
+        self._database = database
+        self._reporter = reporter
+        self._new_relay = new_relay
+        self._migrate = migrate
+        self._delivered = 0
+        self._started = asyncio.Event()
+        self._task = asyncio.create_task(self._run(), name="aioutbox")
+        self._task.add_done_callback(lambda _: self._started.set())
+
+    @property
+    def ended(self) -> bool:
+        return self._task.done()
+
+    def result(self) -> int:
+        """How many records it delivered, or the error that ended it."""
+        if not self._task.cancelled():
+            self._task.result()
+        return self._delivered
+
+    async def wait_until_started(self) -> None:
+        await self._started.wait()
+        if self.ended:
+            self.result()
+
+    async def wait_until_ended(self) -> None:
+        await asyncio.wait([self._task])
+
+    async def stop(self, deadline: float) -> None:
+        """The stop goes on in the relay's task even if the caller is cancelled."""
+        self.stopping = True
+        if self.relay is not None:
+            self.relay.stop()
+        elif not self._started.is_set():
+            self._task.cancel()
+        with anyio.CancelScope(shield=True):
+            await asyncio.wait([self._task], timeout=deadline + _RESTART_DELAY)
+        if not self.ended:
+            self._reporter.log(logging.ERROR, "A publish ignores cancellation, and was left behind")
+
+    def health(self) -> Health:
+        if self.ended or self.stopping:
+            return Health(False, "stopped")
+        troubles = self._reporter.troubles
+        notes = [f"its {part} fails: {error}" for part, error in troubles.items()]
+        notes += [f"{who} failed: {why}" for who, why in self._reporter.recent_mishaps().items()]
+        if self.relay is None:
+            return Health(False, "; ".join(["starting", *notes]))
+        if self.relay.has_topics_down:
+            notes.append("records wait for a topic that is down or has no route")
+        return Health(not any(part in troubles for part in _VITAL_PARTS), "; ".join(notes) or None)
+
+    async def _run(self) -> None:
+        with self._database.source.kept_open():
+            await self._prepare_database()
+            while not self.stopping:
+                relay = self.relay = self._new_relay(self._reporter)
+                self._started.set()
+                crash = "one of its tasks was cancelled"
+                try:
+                    await relay.run()
+                except Exception as error:
+                    crash = describe(
+                        error.exceptions[0] if isinstance(error, ExceptionGroup) else error
+                    )
+                finally:
+                    self.relay = None
+                    self._reporter.drop_queued()
+                    self._delivered += relay.delivered
+                if relay.error is not None:
+                    raise relay.error
+                if relay.stopping:
+                    return
+                self._reporter.mishap("the relay, which restarted,", crash)
+                await asyncio.sleep(_RESTART_DELAY)
+
+    async def _prepare_database(self) -> None:
+        try:
+            migrated = await _START_POLICY.call(
+                ensure_schema, self._database, migrate=self._migrate
+            )
+        except Exception as error:
+            if not _is_unreachable(error):
+                raise
+            raise DatabaseUnavailableError(
+                f"PostgreSQL is not reachable ({describe(error)}). "
+                "Check the database's address, and that it is running."
+            ) from error
+        if migrated:
+            self._reporter.log(logging.INFO, "Migrated the schema %r", self._database.schema)

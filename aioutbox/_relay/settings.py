@@ -1,0 +1,24 @@
+"""The validated options that a relay runs with. Durations are in seconds."""
+
+from dataclasses import dataclass
+
+from aioutbox._broker import Broker
+from aioutbox._retry import RetryPolicy
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    broker: Broker
+    retry: RetryPolicy
+    tick: float
+    publish_timeout: float
+    batch_size: int
+    concurrency: int
+    lease: float
+    stop_timeout: float
+    retention: float | None
+
+    @property
+    def upkeep_interval(self) -> float:
+        """The tick, within bounds that suit heartbeats."""
+        return min(max(self.tick, 1.0), 15.0)

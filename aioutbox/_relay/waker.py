@@ -1,0 +1,142 @@
+"""Wake-ups: the listening connection, and the gate that makes writers notify.
+
+NOTIFY serializes commits, so writers send it only while a relay holds the gate, an advisory lock.
+A relay takes the gate when it has gone quiet, which also proves that no silent writer is still
+open, and lets go at the first notification.
+"""
+
+import asyncio
+from math import inf
+from time import monotonic
+from typing import Any
+
+from aioutbox._errors import DatabaseUnavailableError
+from aioutbox._relay.reporter import Reporter
+from aioutbox._relay.signal import Signal
+from aioutbox._store.connections import (
+    CONNECT_TIMEOUT,
+    Connection,
+    Source,
+    is_behind_pooler,
+    terminate,
+)
+from aioutbox._store.database import Database, Rows
+from aioutbox.events import Listening
+
+# How often to find out whether a pooler is still in the way.
+_POOLER_RECHECK = 600.0
+
+
+class Waker:
+    def __init__(
+        self, database: Database, source: Source | None, interval: float, reporter: Reporter
+    ) -> None:
+        self.work = Signal()
+        """Set when a claim may find something."""
+        self.mode = "disabled" if source is None else "connecting"
+        self.mode_changed = Signal()
+        self.armed = False
+        """Some relay holds the gate, so the next commit notifies."""
+        self.notified_at = -inf
+        self._database = database
+        self._source = source
+        self._interval = interval
+        self._reporter = reporter
+        self._connection: Connection | None = None
+        self._turn = asyncio.Lock()
+        self._nudge = Signal()
+        self._wants_gate = False
+        self._has_gate = False
+
+    @property
+    def listening(self) -> bool:
+        return self._connection is not None
+
+    def ask_for_gate(self) -> None:
+        if not self.armed:
+            self._wants_gate = True
+            self._nudge.set()
+
+    def check_connection(self) -> None:
+        self._nudge.set()
+
+    async def run(self, name: str, *args: Any) -> Rows:
+        """Run a statement on the listening connection."""
+        async with self._turn:
+            if (connection := self._connection) is None:
+                raise DatabaseUnavailableError("The listening connection is gone.")
+            try:
+                return await self._database.run_on(connection, name, *args)
+            except BaseException:
+                terminate(connection)
+                raise
+
+    async def listen(self) -> None:
+        """Listen until the connection fails, or wait a while if that is not possible."""
+        assert self._source is not None
+        if not self._source.can_dedicate():
+            self._set_mode("small pool")
+            await asyncio.sleep(self._interval)
+            return
+        async with self._source.dedicated() as connection:
+            async with asyncio.timeout(CONNECT_TIMEOUT):
+                direct = not await is_behind_pooler(connection)
+            if direct:
+                await self._serve(connection)
+        # There LISTEN would hear nothing, and the gate would leak into the pooler's sessions.
+        self._set_mode("pooler")
+        await asyncio.sleep(_POOLER_RECHECK)
+
+    async def _serve(self, connection: Connection) -> None:
+        eviction = f"{max(3 * self._interval, 10):.0f}s"
+        channel = (await self._database.run_on(connection, "prepare_listener", eviction))[0][0]
+        async with asyncio.timeout(CONNECT_TIMEOUT):
+            await connection.add_listener(channel, self._notified)
+        connection.add_termination_listener(lambda _: self._nudge.set())
+        self._connection = connection
+        self._set_mode("listening")
+        try:
+            while True:
+                await self._nudge.wait_up_to(self._interval)
+                self._nudge.clear()
+                await self._tend_gate()
+        finally:
+            self._connection = None
+            self.armed = self._has_gate = False
+            self._set_mode("connecting")
+
+    async def _tend_gate(self) -> None:
+        """Always one statement, so that a dead or silent connection is noticed."""
+        if self._has_gate and not self.armed:
+            self._has_gate = False
+            await self.run("release_gate")
+            return
+        # Also when another relay had it: that one may have died.
+        asking = not self._has_gate and (self._wants_gate or self.armed)
+        self._wants_gate = False
+        asked_at, was_armed = monotonic(), self.armed
+        holder = (await self.run("check_gate", asking))[0][0]
+        if holder == "demoted":
+            raise DatabaseUnavailableError("The server has become read-only.")
+        if asking:
+            self._has_gate = holder == "taken"
+            self.armed = holder != "writers" and self.notified_at < asked_at
+            if self.armed != was_armed or self._has_gate:
+                self.work.set()
+
+    def _notified(self, *_: object) -> None:
+        self.notified_at = monotonic()
+        self.work.set()
+        self.armed = self._wants_gate = False
+        if self._has_gate or self._turn.locked():
+            self._nudge.set()
+
+    def _set_mode(self, mode: str) -> None:
+        previous, self.mode = self.mode, mode
+        if mode != "connecting":
+            self._reporter.succeeded("listener")
+        if mode != previous:
+            self.work.set()
+            self.mode_changed.set()
+            self._reporter.debug("Wake-ups: %s", mode)
+            self._reporter.emit(Listening(mode == "listening"))

@@ -1,0 +1,209 @@
+"""Where connections come from: the application's pool, or a DSN."""
+
+import asyncio
+from collections import Counter
+from collections.abc import AsyncIterator, Iterator
+from contextlib import (
+    AbstractAsyncContextManager,
+    AbstractContextManager,
+    asynccontextmanager,
+    contextmanager,
+    nullcontext,
+    suppress,
+)
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeAlias
+
+import asyncpg
+
+from aioutbox._errors import ConfigurationError
+from aioutbox._store.dsn import dsn_per_host
+from aioutbox._store.sql import template
+
+if TYPE_CHECKING:
+    Pool: TypeAlias = asyncpg.Pool[Any]
+    Connection: TypeAlias = asyncpg.Connection[Any] | asyncpg.pool.PoolConnectionProxy[Any]
+else:
+    Pool, Connection = asyncpg.Pool, asyncpg.Connection
+
+CONNECT_TIMEOUT = 5.0
+_OWN_POOL_SIZE = 4
+_RELEASE_TIMEOUT = 1.0
+# What a borrowed pool must have left once a connection listens.
+_LEFT_FOR_OTHERS = 2
+
+
+class Source(Protocol):
+    async def acquire(self) -> Connection: ...
+
+    async def release(self, connection: Connection) -> None: ...
+
+    def can_dedicate(self) -> bool: ...
+
+    def dedicated(self) -> AbstractAsyncContextManager[Connection]:
+        """A connection to keep. It is closed afterwards, with whatever its session held."""
+
+    async def distrust(self) -> None:
+        """Replace the idle connections: one was silent, or led to a demoted server."""
+
+    def kept_open(self) -> AbstractContextManager[None]:
+        """Outside such a block, connections that we opened are closed after each use."""
+
+
+def source_for(name: str, database: object) -> Source:
+    if isinstance(database, asyncpg.Pool):
+        return BorrowedPool(database)
+    if isinstance(database, str):
+        return OwnConnections(dsn_per_host(name, database))
+    raise ConfigurationError(
+        f"{name} is a {type(database).__name__}. Pass an asyncpg.Pool or a postgresql:// URL; "
+        "for a SQLAlchemy engine, engine.url.render_as_string(hide_password=False)."
+    )
+
+
+def is_closed(connection: Connection) -> bool:
+    try:
+        return connection.is_closed()
+    except asyncpg.InterfaceError:  # A pool has already taken it back, because it died.
+        return True
+
+
+def terminate(connection: Connection) -> None:
+    with suppress(asyncpg.InterfaceError):
+        connection.terminate()
+
+
+async def is_behind_pooler(connection: Connection) -> bool:
+    """A pooler makes up the process id that it gives to its clients."""
+    # Without a name, because a pooler may not keep a prepared statement.
+    asked = await connection.prepare(template("backend_pid"), name="")
+    return bool(await asked.fetchval() != connection.get_server_pid())
+
+
+class BorrowedPool:
+    # By pool, because several outboxes may share one.
+    _dedicated: ClassVar[Counter[int]] = Counter()
+
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+
+    async def acquire(self) -> Connection:
+        return await self._pool.acquire()
+
+    async def release(self, connection: Connection) -> None:
+        assert isinstance(connection, asyncpg.pool.PoolConnectionProxy)
+        # If the reset fails, the pool closes the connection; the statement still succeeded.
+        with suppress(Exception):
+            await self._pool.release(connection, timeout=_RELEASE_TIMEOUT)
+
+    def can_dedicate(self) -> bool:
+        return self._pool.get_max_size() - self._dedicated[id(self._pool)] > _LEFT_FOR_OTHERS
+
+    @asynccontextmanager
+    async def dedicated(self) -> AsyncIterator[Connection]:
+        self._dedicated.update([id(self._pool)])
+        try:
+            connection = await self._pool.acquire(timeout=CONNECT_TIMEOUT)
+            try:
+                yield connection
+            finally:
+                terminate(connection)
+        finally:
+            self._dedicated.subtract([id(self._pool)])
+
+    async def distrust(self) -> None:
+        await self._pool.expire_connections()
+
+    def kept_open(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+
+class OwnConnections:
+    """A few connections, opened on demand, to whichever of the hosts takes writes."""
+
+    def __init__(self, dsns: list[str]) -> None:
+        self._dsns = dsns
+        self._pool: Pool | None = None
+        self._direct = False
+        self._keepers = 0
+
+    async def acquire(self) -> Connection:
+        if self._pool is None:
+            self._pool = asyncpg.create_pool(
+                min_size=0, max_size=_OWN_POOL_SIZE, connect=self._connect, reset=_keep_session
+            )
+        pool = self._pool
+        await pool
+        return await pool.acquire()
+
+    async def release(self, connection: Connection) -> None:
+        if not self._keepers:
+            terminate(connection)
+        elif self._pool is not None:
+            await BorrowedPool(self._pool).release(connection)
+
+    def can_dedicate(self) -> bool:
+        return True
+
+    @asynccontextmanager
+    async def dedicated(self) -> AsyncIterator[Connection]:
+        connection = await self._connect()
+        try:
+            yield connection
+        finally:
+            connection.terminate()
+
+    async def distrust(self) -> None:
+        self._close()
+
+    @contextmanager
+    def kept_open(self) -> Iterator[None]:
+        self._keepers += 1
+        try:
+            yield
+        finally:
+            self._keepers -= 1
+            if not self._keepers:
+                self._close()
+
+    def _close(self) -> None:
+        pool, self._pool = self._pool, None
+        if pool is not None:
+            pool.terminate()
+
+    async def _connect(self, *_: object, **__: object) -> "asyncpg.Connection[Any]":
+        # One host at a time: asyncpg would spend its whole timeout on a silent first host.
+        for hosts_left in reversed(range(len(self._dsns))):
+            dsn = self._dsns[0]
+            try:
+                async with asyncio.timeout(CONNECT_TIMEOUT / min(len(self._dsns), 2)):
+                    return await self._connect_to(dsn)
+            except BaseException as error:
+                if self._dsns[0] == dsn:
+                    self._dsns.append(self._dsns.pop(0))
+                if not hosts_left or not isinstance(error, Exception):
+                    raise
+        raise AssertionError("a DSN has at least one host")
+
+    async def _connect_to(self, dsn: str) -> "asyncpg.Connection[Any]":
+        """Statements are cached only once a first connection has shown that there is no pooler."""
+        cached = self._direct
+        # With one host, a server that takes no writes says so itself, and can still be read.
+        wanted: Any = "read-write" if len(self._dsns) > 1 else None
+        connection = await asyncpg.connect(
+            dsn,
+            statement_cache_size=100 if cached else 0,
+            target_session_attrs=wanted,
+        )
+        try:
+            self._direct = not await is_behind_pooler(connection)
+        except BaseException:
+            connection.terminate()
+            raise
+        if self._direct == cached:
+            return connection
+        connection.terminate()
+        return await self._connect_to(dsn)
+
+
+async def _keep_session(_: object) -> None:
+    """Our statements leave nothing in a session, so a reset would be a wasted round trip."""

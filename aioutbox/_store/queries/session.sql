@@ -1,0 +1,11 @@
+-- name: backend_pid
+SELECT pg_backend_pid();
+
+-- name: begin
+-- For databases and pools whose own settings do not suit. A frozen client loses its locks.
+BEGIN ISOLATION LEVEL READ COMMITTED;
+SET LOCAL statement_timeout = '60s';
+SET LOCAL idle_in_transaction_session_timeout = '5s';
+
+-- name: commit
+COMMIT;

@@ -1,0 +1,192 @@
+"""A slow, failing or blocked record delays only its key, and a dead topic only itself."""
+
+import asyncio
+import logging
+import time
+
+from aioutbox import NoRouteError, PermanentError, Record, RetryPolicy, Status
+from aioutbox.events import Failed, Retrying, TopicDown, TopicUp
+from tests.support.harness import ScriptedBroker, hang, numbered
+
+NOTHING_FRESH = "SELECT NOT EXISTS (SELECT FROM aioutbox.queue WHERE state = 'fresh')"
+
+
+def down_for(*prefixes):
+    async def script(call):
+        if call.topic.startswith(prefixes):
+            raise ConnectionRefusedError("refused")
+
+    return script
+
+
+async def test_a_slow_publish_holds_up_nothing_and_outlives_its_lease(app):
+    release = asyncio.Event()
+    app.broker.script = lambda call: release.wait() if call.value == 0 else asyncio.sleep(0.001)
+    records = await app.write(*numbered(501))
+    await app.start(publish_timeout=60, lease=1)
+    await app.start(publish_timeout=60, lease=1)
+    await app.events.delivered(500)
+    await app.eventually("SELECT lease_until > ready_at + interval '4 s' FROM aioutbox.queue")
+    release.set()
+    await app.events.delivered(501)
+    assert len(app.broker.calls) == len(records)
+
+
+async def test_an_outage_fails_nothing_and_only_probes_are_sent(app, caplog):
+    caplog.set_level(logging.INFO, "aioutbox")
+    app.broker.script = down_for("t")
+    records = await app.write(*numbered(50_000), *numbered(50_000, keys=100))
+    outbox = await app.start(iteration_rate=600)
+    await app.events.seen(TopicDown)
+    await app.eventually(NOTHING_FRESH)
+    before, since = len(app.broker.calls), time.monotonic()
+    await app.broker.called(before + 4)
+    assert time.monotonic() - since > 0.7
+    assert before < 200
+    assert outbox.health().ok
+    assert "down" in outbox.health().reason
+
+    app.broker.script = None
+    await app.events.delivered(len(records), within=90)
+    app.broker.assert_each_once_in_key_order(records)
+    assert app.events.of(Failed) == []
+    assert [line.split(" is ")[1][:4] for line in caplog.messages] == ["down", "back"]
+
+
+async def test_many_dead_topics_share_the_probes_and_come_back_together(app):
+    app.broker.script = down_for("t")
+    records = await app.write(*(Record(f"t{n % 500}", n) for n in range(2000)))
+    await app.start(iteration_rate=600)
+    await app.events.seen(TopicDown, 500)
+    await app.eventually("SELECT count(*) > 1900 FROM aioutbox.queue WHERE state = 'held'")
+    before, since = len(app.broker.calls), time.monotonic()
+    await app.broker.called(before + 4)
+    assert time.monotonic() - since > 0.7
+    app.broker.script = None
+    await app.events.delivered(len(records))
+    assert len(app.events.of(TopicUp)) == 500
+
+
+async def test_a_hanging_topic_leaves_slots_to_others_before_its_first_timeout(app):
+    app.broker.script = lambda call: hang() if call.topic == "hangs" else asyncio.sleep(0)
+    await app.write(*numbered(5000, "hangs"), *numbered(100, "fine"))
+    await app.start(publish_timeout=600)
+    await app.events.delivered(100)
+    assert {call.topic for call in app.broker.acked} == {"fine"}
+
+
+async def test_a_hanging_topic_is_set_aside(app):
+    app.broker.script = lambda call: hang() if call.topic == "hangs" else asyncio.sleep(0)
+    await app.write(*numbered(2000, "hangs"))
+    await app.start(publish_timeout=0.3, concurrency=32)
+    await app.events.seen(TopicDown)
+    await app.write(*numbered(100, "fine"))
+    await app.events.delivered(100)
+    assert sum(call.topic == "hangs" for call in app.broker.calls) < 100
+
+
+async def test_a_slow_topics_backlog_does_not_delay_another_topic(app):
+    app.broker.script = lambda call: asyncio.sleep(0.5 if call.topic == "slow" else 0)
+    await app.write(*numbered(30_000, "slow"), Record("fine", 1))
+    await app.start()
+    await app.broker.until(lambda: any(call.topic == "fine" for call in app.broker.calls[-600:]))
+    assert len(app.broker.acked) < 15_000
+
+
+async def test_a_slow_keys_backlog_does_not_delay_another_key(app):
+    app.broker.script = lambda call: asyncio.sleep(0.02 if call.topic == "slow" else 0)
+    records = await app.write(*numbered(10_000, "slow", keys=1), Record("fine", -1, key="other"))
+    await app.start(concurrency=8)
+    await app.broker.until(lambda: -1 in app.broker.values)
+    assert len(app.broker.acked) < 1000
+    app.broker.script = None
+    await app.events.delivered(len(records))
+    app.broker.assert_each_once_in_key_order(records)
+
+
+async def test_a_backlog_behind_a_failed_record_does_not_hold_other_keys(app):
+    async def reject_the_head(call):
+        if call.value == 0:
+            raise PermanentError
+
+    app.broker.script = reject_the_head
+    head, *rest = await app.write(*numbered(20_000, keys=1), Record("t", -1, key="other"))
+    await app.start(iteration_rate=600)
+    await app.events.delivered(1)
+    assert app.broker.values == [-1]
+    await app.admin.skip(head.id)
+    await app.events.delivered(len(rest))
+    app.broker.assert_each_once_in_key_order(rest)
+
+
+async def test_a_few_bad_records_do_not_set_their_topic_aside(app):
+    async def refuse_some(call):
+        if call.value < 8:
+            raise OSError
+
+    app.broker.script = refuse_some
+    await app.write(*numbered(8))
+    await app.start(retry=RetryPolicy(delay=0.001, max_delay=0.005))
+    await app.events.seen(Retrying, 200)
+    await app.write(*numbered(50, start=8))
+    await app.events.delivered(50)
+    assert app.events.of(TopicDown) == []
+
+
+async def test_bad_records_cannot_keep_a_topic_down(app):
+    async def refuse_the_old(call):
+        if call.value < 100:
+            raise OSError
+
+    app.broker.script = refuse_the_old
+    await app.write(*numbered(40))
+    await app.start()
+    await app.events.seen(TopicDown)
+    await app.write(*numbered(50, start=100))
+    await app.events.delivered(50)
+    assert len(app.events.of(TopicUp)) == 1
+
+
+async def test_a_paused_topic_waits_for_all_relays_and_holds_only_its_keys(app):
+    await app.start(iteration_rate=600)
+    await app.start(iteration_rate=600)
+    await app.admin.pause("paused")
+    records = await app.write(
+        *numbered(50, "paused"),
+        Record("paused", "first", key="k"),
+        Record("open", "second", key="k"),
+        Record("open", "free"),
+    )
+    await app.events.delivered(1)
+    await app.eventually(NOTHING_FRESH)
+    assert [call.value for call in app.broker.calls] == ["free"]
+    await app.admin.resume("paused")
+    await app.events.delivered(len(records))
+    app.broker.assert_each_once_in_key_order(records)
+    await app.outbox().drain()
+    assert await app.pool.fetchval("SELECT count(*) FROM aioutbox.topic") == 0
+
+
+async def test_an_unrouted_record_waits_uncharged_for_a_relay_with_the_route(app):
+    async def no_route(call):
+        raise NoRouteError("no route")
+
+    old = ScriptedBroker(no_route)
+    await app.start(old, iteration_rate=600, retry=RetryPolicy(backoff_retries=0))
+    records = await app.write(*numbered(200, keys=5))
+    await app.eventually("SELECT count(*) > 0 FROM aioutbox.queue WHERE state = 'held'")
+    assert await app.status(records[0]) is not Status.FAILED
+    await app.start(iteration_rate=600)
+    await app.events.delivered(len(records))
+    app.broker.assert_each_once_in_key_order(records)
+    assert {call.record.attempt for call in app.broker.acked} == {1}
+
+
+async def test_drain_probes_a_topic_that_is_down_and_delivers_once_it_is_back(app):
+    app.broker.script = down_for("t")
+    await app.write(*numbered(500))
+    outbox = app.outbox()
+    assert await outbox.drain() == 0
+    assert len(app.broker.calls) < 100
+    app.broker.script = None
+    assert await outbox.drain() == 500

@@ -1,0 +1,142 @@
+"""What the relay does with a publish that fails or times out."""
+
+import asyncio
+import itertools
+import logging
+import time
+
+import pytest
+
+from aioutbox import Record, RetryPolicy, Status, TransientError, is_transient
+from aioutbox.events import Failed, Retrying
+from tests.support.harness import hang, numbered
+
+
+def raising(error):
+    async def script(call):
+        raise error
+
+    return script
+
+
+async def test_the_end_of_the_retries_fails_the_record(app):
+    app.broker.script = raising(OSError("down"))
+    (record,) = await app.write(Record("t", 1))
+    await app.start(retry=RetryPolicy(immediate_retries=1, backoff_retries=2, delay=0.01))
+    await app.events.seen(Failed)
+    stored = await app.admin.get(record.id)
+    assert (stored.status, stored.attempts, stored.last_error) == (
+        Status.FAILED,
+        4,
+        "OSError: down",
+    )
+    assert [call.record.attempt for call in app.broker.calls] == [1, 2, 3, 4]
+
+
+async def test_an_error_that_the_predicate_rejects_fails_at_once(app):
+    app.broker.script = raising(ValueError("bad"))
+    (record,) = await app.write(Record("t", 1))
+    await app.outbox(retry=RetryPolicy(is_transient=is_transient)).drain()
+    assert await app.status(record) is Status.FAILED
+
+
+@pytest.mark.parametrize("attempts", [64, 1100, 100_000, 2**31 - 1])
+async def test_a_huge_attempt_count_overflows_nothing(app, attempts):
+    app.broker.script = raising(OSError())
+    await app.write(Record("t", 1))
+    await app.pool.execute("UPDATE aioutbox.queue SET attempts = $1", attempts)
+    await app.outbox().drain()
+    wait = await app.pool.fetchval("SELECT date_part('epoch', due - now()) FROM aioutbox.queue")
+    assert 0 < wait <= 60
+
+
+async def test_retry_after_is_stored_as_the_due_time(app):
+    app.broker.script = raising(TransientError(retry_after=42))
+    await app.write(Record("t", 1))
+    await app.outbox().drain()
+    assert (
+        await app.pool.fetchval("SELECT (due - failed_at)::text FROM aioutbox.queue") == "00:00:42"
+    )
+
+
+async def test_six_relays_that_restart_keep_one_backoff_schedule(app):
+    times = []
+
+    async def script(call):
+        times.append(time.monotonic())
+        raise OSError
+
+    app.broker.script = script
+    policy = RetryPolicy(backoff_retries=5, delay=0.03, jitter=False)
+    relays = [await app.start(retry=policy) for _ in range(6)]
+    await app.write(Record("t", 1))
+    await app.events.seen(Retrying, 2)
+    for relay in relays:
+        await relay.stop()
+        await relay.start()
+    await app.events.seen(Failed)
+    assert [call.record.attempt for call in app.broker.calls] == [1, 2, 3, 4, 5, 6]
+    gaps = [later - earlier for earlier, later in itertools.pairwise(times)]
+    assert all(gap >= 0.03 * 2**n for n, gap in enumerate(gaps))
+
+
+async def test_a_publish_that_times_out_stays_pending_and_the_rest_go_on(app):
+    app.broker.script = lambda call: hang() if call.value == 0 else asyncio.sleep(0)
+    stuck, *_ = await app.write(*numbered(20))
+    assert await app.outbox(publish_timeout=0.3, concurrency=1).drain() == 19
+    stored = await app.admin.get(stuck.id)
+    assert (stored.status, stored.attempts) == (Status.PENDING, 1)
+    assert "did not acknowledge within 0.3 s" in stored.last_error
+
+
+async def test_a_publish_that_swallows_its_timeout_is_not_done(app):
+    async def swallow(call):
+        try:
+            await hang()
+        except asyncio.CancelledError:
+            return
+
+    app.broker.script = swallow
+    (record,) = await app.write(Record("t", 1))
+    assert await app.outbox(publish_timeout=0.05).drain() == 0
+    assert await app.status(record) is Status.PENDING
+
+
+async def test_a_broken_predicate_fails_no_record(app):
+    app.broker.script = raising(OSError())
+    (record,) = await app.write(Record("t", 1))
+    outbox = await app.start(retry=RetryPolicy(is_transient=lambda error: 1 / 0))
+    await app.events.seen(Retrying)
+    assert await app.status(record) is not Status.FAILED
+    assert "ZeroDivisionError" in outbox.health().reason
+
+
+async def test_a_brokers_error_brings_no_secret_or_escape_into_logs_or_the_store(app, caplog):
+    async def blurt(call):
+        raise OSError(
+            f"amqp://me:hunter2@host refused {call.payload!r}, token=abc123 \0\x1b[2J\nFAKE \ud800"
+        )
+
+    caplog.set_level(logging.DEBUG, "aioutbox")
+    app.broker.script = blurt
+    (record,) = await app.write(Record("t", {"card": "4111-1111-1111-1111"}))
+    await app.outbox(debug=True, retry=RetryPolicy(backoff_retries=0)).drain()
+    for text in ((await app.admin.get(record.id)).last_error, caplog.text):
+        assert "refused" in text
+        for leak in ("hunter2", "4111", "abc123", "\x1b", "\nFAKE"):
+            assert leak not in text
+
+
+async def test_timeouts_shrink_the_window_for_a_slow_broker(app):
+    one_at_a_time = asyncio.Lock()
+
+    async def serial(call):
+        async with one_at_a_time:
+            await asyncio.sleep(0.003)
+
+    app.broker.script = serial
+    records = await app.write(*numbered(1200))
+    await app.start(publish_timeout=0.4, retry=RetryPolicy(delay=0.01))
+    await app.events.delivered(len(records), within=60)
+    # Without shrinking, most of every wave would time out.
+    assert len(app.broker.calls) < 2 * len(records)

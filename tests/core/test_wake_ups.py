@@ -1,0 +1,71 @@
+"""An idle relay hears of a commit at once; a busy one costs writers no NOTIFY."""
+
+import asyncio
+
+from aioutbox import Record, Writer
+from aioutbox.events import Idle
+from tests.support.harness import hang, numbered
+
+
+async def listen_in(app):
+    heard = []
+    conn = await app.stack.enter_async_context(app.pool.acquire())
+    channel = await conn.fetchval("SELECT 'aioutbox_' || aioutbox.gate()")
+    listener = lambda *_: heard.append(1)  # noqa: E731
+    await conn.add_listener(channel, listener)
+    app.stack.push_async_callback(conn.remove_listener, channel, listener)
+    return conn, heard
+
+
+async def test_every_commit_wakes_relays_that_would_sleep_for_minutes(app):
+    await app.start(iteration_rate=600)
+    await app.start(iteration_rate=600)
+    for count in range(1, 41):
+        await app.write(Record("t", count))
+        await app.events.delivered(count, within=10)
+        # Lands each commit at another step of going to sleep.
+        await asyncio.sleep(count * 0.0005)
+    assert len(app.broker.calls) == 40
+
+
+async def test_writers_do_not_notify_without_an_idle_relay(app):
+    conn, heard = await listen_in(app)
+    await app.write(Record("t", 0))
+    app.broker.script = hang
+    await app.start(concurrency=1, publish_timeout=60)
+    await app.broker.called(1)
+    for record in numbered(20):
+        await app.write(record)
+    await conn.execute("SELECT")
+    assert heard == []
+
+
+async def test_a_relay_does_not_sleep_while_a_silent_writer_is_open(app):
+    async with app.pool.acquire() as conn, conn.transaction():
+        await Writer().write(conn, Record("t", 1))
+        await app.start(iteration_rate=600)
+        idle = await app.events.seen(Idle, 15)
+        assert not any(event.asleep for event in idle)
+    await app.events.delivered(1, within=10)
+
+
+async def test_another_relay_takes_over_the_wake_ups_of_one_that_stops(app):
+    first = await app.start(iteration_rate=600)
+    await app.events.asleep()
+    app.events.all.clear()
+    await app.start(iteration_rate=600)
+    await app.events.asleep()
+    await first.stop()
+    await app.write(Record("t", 1))
+    await app.events.delivered(1, within=10)
+    assert app.broker.values == [1]
+
+
+async def test_an_idle_relay_sends_a_handful_of_statements_a_tick(app, proxy):
+    await app.start(database=proxy.reroute(app.dsn), iteration_rate=1)
+    await app.events.asleep()
+    await app.events.next(Idle)
+    before = proxy.statements
+    for _ in range(2):
+        assert (await app.events.next(Idle)).asleep
+    assert proxy.statements - before <= 2 * 5
