@@ -68,7 +68,8 @@ def run_command(arguments: Sequence[str]) -> int:
     except KeyboardInterrupt:
         return _INTERRUPTED
     except typer.TyperException as error:
-        code, message = _MISTAKE, f"{error.format_message()} See --help."
+        code, message = _MISTAKE, error.format_message()
+        message += " See --help." if message.endswith((".", "?")) else ". See --help."
     except (ConfigurationError, InvalidRecordError) as error:
         code, message = _MISTAKE, str(error)
     except (OutboxError, ImportError) as error:

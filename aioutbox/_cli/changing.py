@@ -29,17 +29,17 @@ VERBS: dict[Verb, _Words] = {
     "requeue": _Words(
         "Retry failed records in their place, or send delivered ones again.",
         "Requeued",
-        "They will be published",
+        "Requeued records are published",
     ),
     "skip": _Words(
         "Give records up without publishing them, which frees their keys.",
         "Skipped",
-        "They will not be published",
+        "Skipped records are not published",
     ),
     "fail": _Words(
         "Stop trying pending records, until they are requeued or skipped.",
         "Failed",
-        "They will hold their keys until they are requeued or skipped",
+        "Failed records hold their keys until they are requeued or skipped",
     ),
 }
 _TopicArgument = Annotated[str, typer.Argument(metavar="TOPIC", help="The topic's exact name.")]

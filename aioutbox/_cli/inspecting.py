@@ -25,6 +25,7 @@ from aioutbox._redact import describe
 from aioutbox.admin import Admin, Reason, RecordInfo, RelayInfo, Stats, StoredRecord
 
 _ID_WIDTH = 36
+_WIDE_SCREEN = 140
 _RATE_WINDOW = 60
 _SHOWN_PAYLOAD = 8192
 
@@ -89,6 +90,8 @@ def _overview_parts(
             text(f"{rate:,.1f} done a second in the last minute"),
         ]
     )
+    if not any(relay.alive for relay in relays):
+        yield text("No relay is running.", "bold red")
     if backlog.estimated:
         yield text("The backlog is large, so these are estimates. --exact counts it.", "dim")
     if backlog.topics:
@@ -117,8 +120,8 @@ def _overview_parts(
         )
     if backlog.failed:
         yield text(f"{command(schema, 'errors')} groups the failed records.", "dim")
-    yield ""
     if relays:
+        yield ""
         yield table(
             ["relay", "state", "wake-ups", "last seen"],
             (
@@ -126,8 +129,6 @@ def _overview_parts(
                 for one in relays
             ),
         )
-    if not any(relay.alive for relay in relays):
-        yield text("No relay is running.", "bold red")
 
 
 def list_records(
@@ -156,16 +157,23 @@ def list_records(
 
 
 def _records_table(records: Sequence[RecordInfo]) -> Printable:
+    if output.console().width < _WIDE_SCREEN:
+        return Text("\n").join(line for record in records for line in _record_lines(record))
     return table(
         [whole("id", _ID_WIDTH), whole("status", 8), "topic", "key", "written", "error"],
         (
-            (
-                *(str(one.id), _status(one), one.topic, one.key),
-                *(_ago(one.created_at), one.last_error),
-            )
+            (str(one.id), _status(one), one.topic, one.key, _ago(one.created_at), one.last_error)
             for one in records
         ),
     )
+
+
+def _record_lines(record: RecordInfo) -> Iterator[Text]:
+    age = text(f"written {_ago(record.created_at)}", "dim")
+    yield Text("  ").join([text(str(record.id), "bold"), _status(record), age])
+    yield text(f"    {record.topic}" + (f", key {record.key}" if record.key else ""))
+    if record.last_error:
+        yield text(f"    {record.last_error}", "red")
 
 
 def errors(target: Target) -> None:

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from typing import Annotated, Any
 
 import typer
@@ -12,7 +12,9 @@ from aioutbox._admin.times import duration
 from aioutbox._cli import output
 from aioutbox._cli.brokers import open_broker
 from aioutbox._cli.options import HostOption, Target, flag, option
+from aioutbox._cli.probes import serve_probes
 from aioutbox._cli.signals import run_until_signalled
+from aioutbox.telemetry.prometheus import PrometheusHook
 
 _LOOPBACK = "127.0.0.1"
 _MAX_PORT = 65535
@@ -63,9 +65,11 @@ def run(
     settings: dict[str, Any] = {"batch_size": batch_size, "concurrency": concurrency}
     settings = {name: value for name, value in settings.items() if value is not None}
     for name, given in durations.items():
-        if name == "retention" and str(given).strip().lower() in _FOR_EVER and given:
+        if given is None:
+            continue
+        if name == "retention" and given.strip().lower() in _FOR_EVER:
             settings[name] = None
-        elif given is not None:
+        else:
             settings[name] = duration("--" + name.replace("_", "-"), given, allow_zero=True)
     settings |= {"listen": listen and (listen_database or True), "migrate": migrate, "debug": debug}
     logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
@@ -81,9 +85,6 @@ async def _relay(
         if port is None:
             outbox = Outbox(broker, url, schema=target.schema, **settings)
         else:
-            from aioutbox.telemetry.prometheus import PrometheusHook  # noqa: I001 (names its extra)
-            from aioutbox._cli.probes import serve_probes
-
             outbox = Outbox(broker, url, schema=target.schema, hooks=[PrometheusHook()], **settings)
             address = await stack.enter_async_context(serve_probes(outbox, host, port))
             _logger.info("Serving %s/health and %s/metrics", address, address)
@@ -91,7 +92,9 @@ async def _relay(
             count = await outbox.drain()
             target.answer({"published": count}, f"Published {output.plural(count, 'record')}.")
         else:
-            await outbox.run()
+            # A signal is the normal end, so a factory's clean-up must not see an exception.
+            with suppress(asyncio.CancelledError):
+                await outbox.run()
 
 
 def dashboard(

@@ -34,7 +34,8 @@ def demo(
     as_json: JsonOption = False,
 ) -> None:
     """Watch orders survive a broker outage, on a throwaway PostgreSQL."""
-    screen = Screen(as_json or context.find_root().params["as_json"])
+    as_json = as_json or context.find_root().params["as_json"]
+    screen = Screen(as_json)
     tallies: list[Tally] = []
 
     async def perform() -> None:
@@ -49,7 +50,7 @@ def demo(
             tallies.append(await story.play(seconds))
             if dashboard:
                 await _show_dashboard(story, screen, stack.enter_context(_without_password(dsn)))
-            elif tallies[0].ok:
+            elif tallies[0].ok and not as_json:
                 screen.say("Next: `aioutbox demo --dashboard`, or `--broker nats://...`.", "dim")
 
     if dashboard:

@@ -11,6 +11,7 @@ from urllib.parse import parse_qs, urlsplit
 
 from aioutbox import Broker, Delivery, OutboxError, PermanentError
 from aioutbox._broker import inspect_broker
+from aioutbox._cli import output
 from aioutbox._redact import describe
 from aioutbox.brokers import broker_from_url
 from aioutbox.testing import MemoryBroker
@@ -45,7 +46,12 @@ class Destination:
             self.receipts.append(payload)
 
     async def received(self) -> list[bytes]:
-        return await self.read_back() if self.read_back else self.receipts or []
+        try:
+            return await self.read_back() if self.read_back else self.receipts or []
+        except Exception as error:
+            raise OutboxError(
+                f"Could not read the orders back. {describe(error)}. Check the broker."
+            ) from error
 
     def stop_keeping(self) -> None:
         """From now on publishes go nowhere, so an endless run fills neither memory nor a broker."""
@@ -83,6 +89,13 @@ async def open_destination(url: str | None) -> AsyncIterator[Destination]:
         yield Destination(broker, topic, read_back)
 
 
+async def _remove(delete: Callable[[str], Awaitable[object]], route: str) -> None:
+    try:
+        await delete(route)
+    except Exception as error:
+        output.note(f"Could not remove {route!r} from the broker. {describe(error)}")
+
+
 # Each of these makes a route of the demo's own, and leaves its removal to the stack.
 
 
@@ -98,7 +111,7 @@ async def _nats_stream(url: str, topic: str, stack: AsyncExitStack) -> Reader:
     stack.push_async_callback(client.close)
     streams, name = client.jetstream(), topic.replace(".", "-")
     await streams.add_stream(name=name, subjects=[topic])
-    stack.push_async_callback(streams.delete_stream, name)
+    stack.push_async_callback(_remove, streams.delete_stream, name)
 
     async def read() -> list[bytes]:
         count = (await streams.stream_info(name)).state.messages
@@ -131,7 +144,7 @@ async def _redis_stream(url: str, topic: str, stack: AsyncExitStack) -> Reader:
 
     client = await stack.enter_async_context(Redis.from_url(url, socket_timeout=_PATIENCE))
     await client.xlen(topic)
-    stack.push_async_callback(client.delete, topic)
+    stack.push_async_callback(_remove, client.delete, topic)
 
     async def read() -> list[bytes]:
         entries: Any = await client.xrange(topic)

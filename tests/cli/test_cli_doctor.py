@@ -1,0 +1,93 @@
+import asyncio
+import json
+
+import asyncpg
+
+from aioutbox import Record
+from aioutbox.events import TopicDown
+from tests.support.harness import numbered
+from tests.support.pgbouncer import PgBouncer
+
+
+async def examine(cli, *arguments):
+    result = await cli("doctor", "--json", *arguments)
+    report = json.loads(result.out)
+    assert result.code == (0 if report["ok"] else 1)
+    return {finding["check"]: finding for finding in report["findings"]}
+
+
+def unwell(findings):
+    return {check: found["level"] for check, found in findings.items() if found["level"] != "ok"}
+
+
+async def start_relay(app, **options):
+    await app.start(**options)
+    await app.eventually("SELECT count(*) FROM aioutbox.relay")
+
+
+async def test_a_healthy_outbox_passes(app, cli):
+    await start_relay(app)
+    assert unwell(await examine(cli)) == {}
+    assert (await cli("doctor")).code == 0
+
+
+async def test_a_missing_schema_is_trouble(bare_cli, empty_dsn):
+    assert unwell(await examine(bare_cli, "-d", empty_dsn)) == {"schema": "trouble"}
+
+
+async def test_no_relay_and_an_old_record_are_trouble(app, cli):
+    await app.write(Record("t", 0))
+    await app.pool.execute("UPDATE aioutbox.queue SET ready_at = now() - interval '1 hour'")
+    assert unwell(await examine(cli)) == {"relays": "trouble", "lag": "trouble"}
+    assert unwell(await examine(cli, "--max-lag", "2h")) == {"relays": "trouble"}
+
+
+async def test_a_pause_is_a_warning_and_an_outage_is_trouble(app, cli):
+    async def refuse(_):
+        raise ConnectionRefusedError
+
+    app.broker.script = refuse
+    await start_relay(app)
+    await app.admin.pause("paused")
+    assert unwell(await examine(cli)) == {"topics": "warning"}
+    await app.write(*numbered(200))
+    await app.events.seen(TopicDown)
+    assert unwell(await examine(cli)) == {"topics": "trouble"}
+
+
+async def test_a_transaction_that_holds_back_vacuum_is_named(app, cli):
+    report = await asyncpg.connect(app.dsn, server_settings={"application_name": "report"})
+    async with report.transaction(isolation="repeatable_read"):
+        await report.execute("SELECT 1")
+        assert "vacuum" not in unwell(await examine(cli))
+        found = (await examine(cli, "--max-transaction", "1ms"))["vacuum"]
+        assert found["level"] == "trouble"
+        assert f"session {report.get_server_pid()} (report)" in found["detail"]
+    await report.close()
+
+
+async def test_dead_rows_and_a_disabled_autovacuum_are_trouble(app, cli):
+    await app.pool.execute("ALTER TABLE aioutbox.queue SET (autovacuum_enabled = off)")
+    assert "Autovacuum is off" in (await examine(cli))["bloat"]["detail"]
+
+    conn = await asyncpg.connect(app.dsn)
+    await conn.execute(
+        "INSERT INTO aioutbox.queue (seq, id, topic)"
+        " SELECT n, gen_random_uuid(), 't' FROM generate_series(1, 60000) n;"
+        "DELETE FROM aioutbox.queue"
+    )
+    await conn.close()  # A session reports its counters when it ends.
+    while "60,000 dead rows" not in (found := (await examine(cli))["bloat"])["detail"]:
+        await asyncio.sleep(0.05)
+    assert found["level"] == "trouble"
+
+
+async def test_a_pooler_that_swallows_listen_is_found(app, cli):
+    with PgBouncer(app.dsn, pool_size=4) as pooler:
+        assert unwell(await examine(cli, "-d", pooler.dsn))["wake-ups"] == "warning"
+        async with app.outbox(database=pooler.dsn):
+            await app.eventually("SELECT count(*) FROM aioutbox.relay WHERE wakeups = 'pooler'")
+            assert unwell(await examine(cli)) == {"wake-ups": "trouble"}
+        async with app.outbox(database=pooler.dsn, listen=app.dsn):
+            await app.eventually("SELECT count(*) FROM aioutbox.relay WHERE wakeups = 'listening'")
+            assert unwell(await examine(cli, "-d", pooler.dsn)) == {}
