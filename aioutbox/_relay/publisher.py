@@ -92,6 +92,7 @@ class Publisher:
         """Cancel the publishes in flight and give them back uncharged."""
         self._closed = True
         self._deadlines.close()
+        self.halt()
         for slot in self._deadlines.slots:
             if slot.row is not None:
                 slot.expire()

@@ -123,7 +123,7 @@ class OwnConnections:
     def __init__(self, dsns: list[str]) -> None:
         self._dsns = dsns
         self._pool: Pool | None = None
-        self._direct = False
+        self._direct = True
         self._keepers = 0
 
     async def acquire(self) -> Connection:
@@ -185,7 +185,7 @@ class OwnConnections:
         raise AssertionError("a DSN has at least one host")
 
     async def _connect_to(self, dsn: str) -> "asyncpg.Connection[Any]":
-        """Statements are cached only once a first connection has shown that there is no pooler."""
+        """Behind a pooler, connect again without a statement cache."""
         cached = self._direct
         # With one host, a server that takes no writes says so itself, and can still be read.
         wanted: Any = "read-write" if len(self._dsns) > 1 else None

@@ -96,10 +96,9 @@ BEGIN
         SELECT q.seq FROM queue q WHERE q.seq >= floor AND q.state = 'fresh'
           AND coalesce(q.lease_until <= now(), true)
         ORDER BY q.seq LIMIT 500 + 4 * quota) ahead;
-    busy_keys := ARRAY(
-        SELECT DISTINCT q.key_hash FROM queue q
-        WHERE q.seq BETWEEN floor AND horizon AND q.state = 'fresh' AND q.key_hash IS NOT NULL
-          AND q.relay <> me AND q.lease_until > now());
+    SELECT array_agg(DISTINCT q.key_hash) INTO busy_keys FROM queue q
+    WHERE q.seq BETWEEN floor AND horizon AND q.state = 'fresh' AND q.key_hash IS NOT NULL
+      AND q.relay <> me AND q.lease_until > now();
 END $$;
 
 -- A fresh row that is leased for long would pin every relay's floor, and cannot anchor parked rows.

@@ -28,7 +28,7 @@ DECLARE
     probing tid[] := '{}';
     probe_seqs bigint[] := '{}';
     probe_wanted boolean := false;
-    busy_keys bigint[] := '{}';
+    busy_keys bigint[];
     locked tid[] := '{}';
     batch tid[];
     set_aside tid[] := '{}';
@@ -82,7 +82,7 @@ BEGIN
         SELECT q.ctid FROM queue q
         WHERE q.seq BETWEEN floor AND reach AND q.state = 'fresh'
           AND is_free(q.relay, q.claim, q.lease_until, me, token, live)
-          AND (busy_keys = '{}' OR q.key_hash IS NULL
+          AND (busy_keys IS NULL OR q.key_hash IS NULL
                OR q.key_hash NOT IN (SELECT unnest(busy_keys)))
         ORDER BY q.seq LIMIT quota FOR UPDATE SKIP LOCKED);
     IF cardinality(batch) = quota THEN
@@ -112,7 +112,7 @@ BEGIN
             FROM park(locked, set_aside, blockers.keys, blockers.seqs, blockers.anchors);
         END IF;
     END IF;
-    contended := busy_keys <> '{}' OR cardinality(takeable) + parked < cardinality(locked);
+    contended := busy_keys IS NOT NULL OR cardinality(takeable) + parked < cardinality(locked);
     IF contended AND takeable = '{}' THEN
         -- Asking again at once helps only if that will be the first look ahead.
         more := bookmark -> 'contended' IS DISTINCT FROM 'true';
