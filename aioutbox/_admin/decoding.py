@@ -95,7 +95,7 @@ def stats(fields: Json) -> Stats:
             for topic in fields["topics"]
         ),
         blocked_keys=tuple(
-            BlockedKey(key["blocker"]["key"], record_info(key["blocker"]), int(key["waiting"]))
+            BlockedKey(key["blocker"]["key"] or "", record_info(key["blocker"]), key["waiting"])
             for key in fields["blocked_keys"]
             if key["blocker"]
         ),

@@ -133,3 +133,13 @@ async def test_a_topic_with_no_route_says_so(app):
         pass
     assert found.reason is Reason.UNROUTED
     assert (await app.admin.stats()).topics[0].condition == "unrouted"
+
+
+async def test_a_blocker_whose_log_row_was_deleted_by_hand_is_still_found(app):
+    damaged, follower = await app.write(*numbered(2, keys=1))
+    await app.pool.execute("DELETE FROM aioutbox.log WHERE id = $1", damaged.id)
+    await app.outbox().drain()
+
+    assert (await app.admin.why(follower.id)).blocker.id == damaged.id
+    assert [record.id for record in await app.admin.list(status="failed")] == [damaged.id]
+    assert (await app.admin.stats()).blocked_keys[0].blocker.id == damaged.id

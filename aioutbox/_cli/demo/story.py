@@ -94,7 +94,7 @@ class Story:
 
     def _notice(self, event: events.Event) -> None:
         match event:
-            case events.Retrying() | events.Failed():
+            case events.Retrying() | events.Failed() | events.Trouble():
                 self._error = event.error
             case events.TopicDown() if self._narrating:
                 self._screen.tell("The relay sets the topic aside, and only probes it.", "yellow")

@@ -121,21 +121,38 @@ BEGIN
     END IF;
 END $$;
 
+-- Where a record is in queue. If its log row was deleted by hand, a relay fails it and it holds its
+-- key, so it must still be found.
+CREATE OR REPLACE FUNCTION seq_of(record_id uuid, logged_seq bigint) RETURNS bigint
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF logged_seq IS NOT NULL THEN
+        RETURN logged_seq;
+    END IF;
+    RETURN (SELECT f.seq FROM (SELECT q.id, q.seq FROM queue q WHERE q.state = 'failed'
+                               ORDER BY q.topic LIMIT 20000) f
+            WHERE f.id = record_id LIMIT 1);
+END $$;
+
 -- A JSON array with the records that exist, in the order given.
 CREATE OR REPLACE FUNCTION describe_records(ids uuid[]) RETURNS json
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN (
         SELECT coalesce(json_agg(json_build_object(
-            'id', l.id, 'topic', l.topic, 'key', l.key, 'content_type', l.content_type,
-            'size', octet_length(l.payload), 'created_at', l.created_at, 'replay', l.replay,
-            'skipped', l.skipped, 'status', status_of(q.state, q.lease_until),
+            'id', asked.id, 'topic', coalesce(l.topic, q.topic), 'key', l.key,
+            'content_type', coalesce(l.content_type, ''),
+            'size', coalesce(octet_length(l.payload), 0),
+            'created_at', coalesce(l.created_at, q.ready_at), 'replay', coalesce(l.replay, 0),
+            'skipped', l.skipped IS TRUE, 'status', status_of(q.state, q.lease_until),
             'attempts', q.attempts, 'last_error', q.last_error, 'failed_at', q.failed_at,
             'due_at', CASE WHEN q.state = 'due' AND q.due > now() THEN q.due END
         ) ORDER BY asked.place), '[]')
         FROM unnest(ids) WITH ORDINALITY asked(id, place)
-        JOIN LATERAL (SELECT * FROM log WHERE log.id = asked.id OFFSET 0) l ON true
-        LEFT JOIN LATERAL (SELECT * FROM queue WHERE queue.seq = l.seq OFFSET 0) q ON true);
+        LEFT JOIN LATERAL (SELECT * FROM log WHERE log.id = asked.id OFFSET 0) l ON true
+        LEFT JOIN LATERAL (SELECT * FROM queue WHERE queue.seq = (SELECT seq_of(asked.id, l.seq))
+                           OFFSET 0) q ON true
+        WHERE l.id IS NOT NULL OR q.id IS NOT NULL);
 END $$;
 
 -- What decides when a record goes out, as JSON. NULL if there is no such record.
@@ -150,7 +167,8 @@ BEGIN
     IF described IS NULL THEN
         RETURN NULL;
     END IF;
-    SELECT * INTO its FROM queue q WHERE q.seq = (SELECT l.seq FROM log l WHERE l.id = record_id);
+    SELECT * INTO its FROM queue q
+    WHERE q.seq = (SELECT seq_of(record_id, (SELECT l.seq FROM log l WHERE l.id = record_id)));
     SELECT count(*) FILTER (WHERE e.state <> 'failed' AND e.ready_at <= now()),
            (array_agg(e.id) FILTER (WHERE e.key_hash = its.key_hash))[1]
     INTO ahead, blocker

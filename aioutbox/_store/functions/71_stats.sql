@@ -99,7 +99,8 @@ BEGIN
                       LIMIT most_topics) t),
             'blocked_keys', ARRAY(
                 SELECT json_build_object(
-                    'waiting', w.waiting, 'blocker', describe_records(ARRAY[line.ids[1]]) -> 0)
+                    'waiting', w.waiting::bigint,
+                    'blocker', describe_records(ARRAY[line.ids[1]]) -> 0)
                 FROM stuck_keys k,
                 -- A short line is counted, because a sample would miss it.
                 LATERAL (SELECT ARRAY(
