@@ -12,9 +12,9 @@ from datetime import timedelta
 from typing import Any, ClassVar, TypeAlias
 
 from aioutbox import ConfigurationError, Delivery, PermanentError, TransientError
+from aioutbox._extras import needs_extra
 from aioutbox.brokers import _headers
 from aioutbox.brokers._batching import DEFAULT_ACK_TIMEOUT, BatchingBroker, Send, too_large
-from aioutbox.brokers._extras import needs_extra
 from aioutbox.brokers._settings import check_options, refuse_options, split_url
 
 with needs_extra("aws"):

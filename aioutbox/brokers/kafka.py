@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, unquote
 
 from aioutbox import ConfigurationError, Delivery, PermanentError, TransientError
+from aioutbox._extras import needs_extra
 from aioutbox.brokers import _headers
 from aioutbox.brokers._batching import (
     CLOSE_TIMEOUT,
@@ -21,7 +22,6 @@ from aioutbox.brokers._batching import (
     reason,
     too_large,
 )
-from aioutbox.brokers._extras import needs_extra
 from aioutbox.brokers._settings import check_options, refuse_options, split_url
 
 with needs_extra("kafka"):

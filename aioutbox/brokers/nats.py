@@ -11,6 +11,7 @@ from datetime import timedelta
 from typing import Any, TypeAlias
 
 from aioutbox import ConfigurationError, Delivery, PermanentError, TransientError
+from aioutbox._extras import needs_extra
 from aioutbox.brokers import _headers
 from aioutbox.brokers._batching import (
     DEFAULT_ACK_TIMEOUT,
@@ -19,7 +20,6 @@ from aioutbox.brokers._batching import (
     close_quietly,
     too_large,
 )
-from aioutbox.brokers._extras import needs_extra
 from aioutbox.brokers._settings import check_options, refuse_options, split_url
 
 with needs_extra("nats"):

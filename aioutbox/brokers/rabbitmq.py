@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 from urllib.parse import parse_qs
 
 from aioutbox import ConfigurationError, Delivery, PermanentError, TransientError
+from aioutbox._extras import needs_extra
 from aioutbox.brokers import _headers
 from aioutbox.brokers._batching import (
     DEFAULT_ACK_TIMEOUT,
@@ -16,7 +17,6 @@ from aioutbox.brokers._batching import (
     close_quietly,
     too_large,
 )
-from aioutbox.brokers._extras import needs_extra
 from aioutbox.brokers._settings import refuse_options, split_url
 
 with needs_extra("rabbitmq"):

@@ -7,8 +7,8 @@ from datetime import timedelta
 from typing import Any
 
 from aioutbox import ConfigurationError, Delivery, PermanentError, TransientError
+from aioutbox._extras import needs_extra
 from aioutbox.brokers._batching import DEFAULT_ACK_TIMEOUT, BatchingBroker, Send, reason, too_large
-from aioutbox.brokers._extras import needs_extra
 from aioutbox.brokers._settings import check_count, refuse_options, split_url
 
 with needs_extra("redis"):

@@ -12,9 +12,9 @@ from email.utils import mktime_tz, parsedate_tz
 from typing import Any, TypeAlias
 
 from aioutbox import ConfigurationError, Delivery, PermanentError, TransientError
+from aioutbox._extras import needs_extra
 from aioutbox.brokers import _headers
 from aioutbox.brokers._batching import BatchingBroker, Send
-from aioutbox.brokers._extras import needs_extra
 from aioutbox.brokers._settings import check_count, split_url
 
 with needs_extra("webhook"):

@@ -5,12 +5,11 @@ from contextlib import contextmanager
 from typing import TypeAlias
 
 from aioutbox import events
+from aioutbox._extras import needs_extra
 
-try:
+with needs_extra("opentelemetry"):
     from opentelemetry import context, propagate, trace
     from opentelemetry.propagators.textmap import TextMapPropagator
-except ImportError as error:
-    raise ImportError(f"{error}: install aioutbox[opentelemetry].", name=error.name) from error
 
 __all__ = ["OpenTelemetryHook"]
 

@@ -6,11 +6,10 @@ from collections.abc import Sequence
 from weakref import WeakKeyDictionary
 
 from aioutbox import ConfigurationError, events
+from aioutbox._extras import needs_extra
 
-try:
+with needs_extra("prometheus"):
     from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge, Histogram
-except ImportError as error:
-    raise ImportError(f"{error}: install aioutbox[prometheus].", name=error.name) from error
 
 __all__ = ["PrometheusHook"]
 

@@ -7,13 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 import asyncpg
 
 from aioutbox import Outbox, migration_sql
+from aioutbox._extras import needs_extra
 from aioutbox.testing import MemoryBroker, ThrowawayPostgres
 
-try:
+with needs_extra("testing"):
     import pytest
     import pytest_asyncio
-except ImportError as error:
-    raise ImportError(f"The fixtures need {error.name}: install aioutbox[testing].") from error
 
 
 @pytest.fixture(scope="session")
