@@ -208,9 +208,9 @@ class BatchingBroker(ABC, Generic[Connection, Message]):
         self._drop(connection)
 
     def _finished(self, task: asyncio.Task[None]) -> None:
-        batch = self._batches.pop(task)
-        if task.cancelled():
-            _fail_rest(batch, f"The connection to {self._name} closed before the acknowledgement.")
+        # However the batch ended: every retry of a send left in flight would wait for it in vain.
+        why = f"The connection to {self._name} closed before the acknowledgement."
+        _fail_rest(self._batches.pop(task), why)
         if not self._dispatch_due:
             self._dispatch()
 

@@ -48,6 +48,21 @@ _PLAIN_ACK = re.compile(rb'\{"stream":"[^"]+", ?"seq":[1-9]\d*\}')
 _DENIED = re.compile(r'permissions violation for publish to "(.*)"', re.I)
 
 
+class _Client(Client):
+    """Discards what is unsent when it closes.
+
+    The client would flush first. On a dead or full socket that raises or hangs before it has
+    ended its tasks, closed the socket or called `closed_cb`. Every way of closing leads here.
+    """
+
+    async def _close(self, status: int, do_cbs: bool = True) -> None:
+        self._pending, self._pending_data_size = [], 0
+        # A WebSocket has no such writer.
+        if (writer := getattr(self._transport, "_io_writer", None)) and not writer.is_closing():
+            writer.transport.abort()
+        await super()._close(status, do_cbs)
+
+
 class _Batch:
     __slots__ = ("answered", "unanswered")
 
@@ -172,7 +187,7 @@ class NatsBroker(BatchingBroker[_Session, _Message]):
             session = _Session(self._borrowed)
             await session.listen()
             return session
-        session = _Session(Client())
+        session = _Session(_Client())
         try:
             await session.client.connect(self._servers, **self._connect_options(session))
             await session.listen()

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import gc
 from collections import defaultdict
 from datetime import UTC, datetime
 from urllib.parse import unquote
@@ -41,6 +42,23 @@ async def outcomes(broker, topic, payloads):
     """Publishes all at once. Gives None or the error for each."""
     publishes = [broker.publish(topic, payload, record=delivery()) for payload in payloads]
     return await asyncio.gather(*publishes, return_exceptions=True)
+
+
+@contextlib.asynccontextmanager
+async def no_task_left():
+    """Fails if a task begun inside outlives the block, or if the loop had to report anything."""
+    loop, before, reports = asyncio.get_running_loop(), asyncio.all_tasks(), []
+    gc.collect()
+    loop.set_exception_handler(lambda _, report: reports.append(report))
+    try:
+        yield
+        if left := asyncio.all_tasks() - before:
+            assert not (await asyncio.wait(left, timeout=5))[1]
+        del left
+        gc.collect()
+    finally:
+        loop.set_exception_handler(None)
+    assert not reports
 
 
 class Receiver(Consumer):

@@ -20,7 +20,7 @@ from aioutbox.brokers.nats import NatsBroker
 from aioutbox.brokers.rabbitmq import RabbitMQBroker
 from aioutbox.brokers.redis import RedisBroker
 from aioutbox.brokers.webhook import WebhookBroker
-from tests.brokers.rigs import delivery, publish_until_acknowledged
+from tests.brokers.rigs import MIB, delivery, no_task_left, outcomes, publish_until_acknowledged
 from tests.support.proxy import Proxy
 from tests.support.servers import NatsServer
 
@@ -51,6 +51,30 @@ async def test_a_half_open_connection_is_replaced(rig):
             await publish_until_acknowledged(broker, rig.topic, b"3", delivery())
             proxy.cut()
     assert list(dict.fromkeys(await rig.payloads())) == [b"1", b"3"]
+
+
+@pytest.mark.parametrize("ending", ["cut", "closed"])
+@pytest.mark.parametrize("kind", ["nats", "redis", "rabbitmq", "webhook"])
+async def test_a_connection_that_ends_with_unsent_data_fails_it_and_leaks_nothing(rig, ending):
+    async with (
+        no_task_left(),
+        Proxy(rig.server.port) as proxy,
+        broker_from_url(proxy.reroute(rig.server.url), ack_timeout=60) as broker,
+    ):
+        await broker.publish(rig.topic, b"1", record=delivery())
+        proxy.silence()
+        # The first round fills the socket, so that the second stays in the client.
+        rounds = []
+        for payloads in ([bytes(MIB // 2)] * 40, [b"2"]):
+            rounds.append(asyncio.create_task(outcomes(broker, rig.topic, payloads)))
+            assert not (await asyncio.wait(rounds, timeout=0.2))[0]
+        if ending == "cut":
+            proxy.cut()
+        else:
+            await broker.aclose()
+        async with asyncio.timeout(20):
+            for results in await asyncio.gather(*rounds):
+                assert set(map(type, results)) == {TransientError}
 
 
 @pytest.mark.parametrize("kind", ["redis", "rabbitmq"])

@@ -85,6 +85,13 @@ async def test_a_forbidden_subject_says_so(kind, tmp_path):
                 await broker.publish("Orders", b"1", record=delivery())
 
 
+async def test_a_tls_url_never_falls_back_to_plain_text(rig):
+    async with NatsBroker(rig.server.url.replace("nats://", "tls://")) as broker:
+        with pytest.raises(TransientError, match="Cannot connect"):
+            await broker.publish(rig.topic, b"1", record=delivery())
+    assert await rig.payloads() == []
+
+
 async def test_a_dead_server_among_several_is_passed_over(rig):
     urls = f"nats://127.0.0.1:{free_port()}, {rig.server.url}"
     async with NatsBroker(urls, dont_randomize=True) as broker:

@@ -9,7 +9,13 @@ from aiokafka.partitioner import DefaultPartitioner
 from aioutbox import ConfigurationError, PermanentError, TransientError
 from aioutbox.brokers.kafka import KafkaBroker
 from aioutbox.brokers.rabbitmq import RabbitMQBroker
-from tests.brokers.rigs import delivery, new_topic, outcomes, publish_until_acknowledged
+from tests.brokers.rigs import (
+    delivery,
+    new_topic,
+    no_task_left,
+    outcomes,
+    publish_until_acknowledged,
+)
 
 MESSAGE_TOO_LARGE, TOPIC_AUTHORIZATION_FAILED, INVALID_RECORD = 10, 29, 87
 UNKNOWN_TOPIC = 3
@@ -127,6 +133,28 @@ class TestKafka:
 
         assert list(map(type, await publish_both())) == [TransientError] * 2
         assert (await publish_both()).count(None) == 1
+
+    async def test_a_batch_that_the_client_cancels_is_sent_again(self, rig, adapter, monkeypatch):
+        async def cancelled(*args, **kwargs):
+            answer = asyncio.Future()
+            answer.cancel()
+            return answer
+
+        record = delivery()
+        with monkeypatch.context() as patch:
+            patch.setattr(AIOKafkaProducer, "send_batch", cancelled)
+            with pytest.raises(TransientError):
+                await asyncio.wait_for(adapter.publish(rig.topic, b"1", record=record), 10)
+        await adapter.publish(rig.topic, b"1", record=record)
+        assert await rig.payloads() == [b"1"]
+
+    async def test_a_producer_given_up_in_an_outage_leaks_nothing(self, rig):
+        async with no_task_left(), rig.broker(ack_timeout=1) as broker:
+            await publish_until_acknowledged(broker, rig.topic, b"1", delivery())
+            async with rig.outage():
+                results = await outcomes(broker, rig.topic, [b"2"] * 3)
+                assert set(map(type, results)) == {TransientError}
+            await publish_until_acknowledged(broker, rig.topic, b"3", delivery())
 
     async def test_a_topic_that_kafka_cannot_name_is_permanent(self, adapter):
         with pytest.raises(PermanentError, match="name"):
