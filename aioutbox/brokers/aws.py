@@ -150,6 +150,9 @@ class _AwsBroker(BatchingBroker[Any, _Message]):
         # searched, because it can quote the body or a session token.
         code = failure.get("Code")
         text = f"{code} {failure.get('Message')}"
+        # Escaping can swell a body of a legal size past what the front end takes.
+        if code in ("413", "RequestEntityTooLarge"):
+            return too_large(self._name, "the request is over its limit", fixable=False)
         if re.search("Invalid(Parameter|Message)|ValueInvalid|TooLong", str(code)):
             if _TOO_LARGE.search(text):
                 return too_large(self._name, str(code))

@@ -33,6 +33,7 @@ _CONTROL_HEADERS = (
     "authorization|cookie|proxy-.*|forwarded|x-forwarded-.*|x-real-ip|x-(original|rewrite)-ur[il]",
     "x-(http-)?method(-override)?",
 )
+# Not 400: it also answers a bad signature, an unknown host or plain HTTP sent to a TLS port.
 _RECORDS_FAULT = frozenset({413, 415, 422, 431})
 _BODY_BYTES = 64 * 1024
 _BODY_SECONDS = 0.1
@@ -58,7 +59,7 @@ class WebhookBroker(BatchingBroker[aiohttp.ClientSession, _Message]):
         headers: Mapping[str, str] | None = None,
         session: aiohttp.ClientSession | None = None,
         max_concurrency: int = 64,
-        permanent_statuses: Collection[int] | None = None,
+        permanent_statuses: Collection[int] = _RECORDS_FAULT,
         ssl: Any = True,
         proxy: str | None = None,
         ack_timeout: float | timedelta = 15.0,
@@ -71,9 +72,6 @@ class WebhookBroker(BatchingBroker[aiohttp.ClientSession, _Message]):
         self._reserved = _headers.reserved_names(*_CONTROL_HEADERS, *map(re.escape, fixed))
         self._borrowed, self._ssl, self._proxy = session, ssl, proxy
         self._max_batches = self.max_concurrency = check_count("max_concurrency", max_concurrency)
-        if permanent_statuses is None:
-            # Many receivers answer 400 to a bad signature, and a wrong secret must fail no record.
-            permanent_statuses = _RECORDS_FAULT if self._keys else _RECORDS_FAULT | {400}
         self._permanent = {check_count("permanent_statuses", one) for one in permanent_statuses}
 
     def _encode(self, topic: str, payload: bytes, record: Delivery) -> _Message:

@@ -49,6 +49,8 @@ class TestBatches:
             calls.append(len(Entries))
             if any(entry["MessageBody"] == "spoils the call" for entry in Entries):
                 raise ClientError({"Error": {"Code": "InvalidMessageContents"}}, "SendMessageBatch")
+            if any(entry["MessageBody"] == "swells on the wire" for entry in Entries):
+                raise ClientError({"Error": {"Code": "413"}}, "SendMessageBatch")
             refused = [entry for entry in Entries if entry["MessageBody"][0].isupper()]
             answer = await send(QueueUrl=QueueUrl, Entries=[e for e in Entries if e not in refused])
             answer["Failed"] = [
@@ -70,7 +72,8 @@ class TestBatches:
         results = await outcomes(adapter, rig.topic, [b"1", b"KmsAccessDenied", b"TooLong"])
         assert list(map(type, results)) == [type(None), TransientError, PermanentError]
 
-    async def test_an_entry_that_spoils_its_call_fails_alone(self, rig, adapter):
-        results = await outcomes(adapter, rig.topic, [b"1", b"spoils the call", b"2"])
+    @pytest.mark.parametrize("spoiler", [b"spoils the call", b"swells on the wire"])
+    async def test_an_entry_that_spoils_its_call_fails_alone(self, rig, adapter, spoiler):
+        results = await outcomes(adapter, rig.topic, [b"1", spoiler, b"2"])
         assert list(map(type, results)) == [type(None), PermanentError, type(None)]
         assert await rig.payloads() == [b"1", b"2"]

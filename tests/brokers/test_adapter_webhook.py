@@ -37,8 +37,8 @@ async def test_the_destinations_fault_is_transient_and_no_redirect_is_followed(
     ("status", "options", "expected"),
     [
         (422, {}, PermanentError),
-        (400, {}, PermanentError),
-        (400, {"secret": NEW}, TransientError),
+        (400, {}, TransientError),
+        (400, {"permanent_statuses": [400]}, PermanentError),
         (422, {"permanent_statuses": []}, TransientError),
         (410, {"permanent_statuses": [410]}, PermanentError),
     ],
