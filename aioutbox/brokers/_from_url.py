@@ -7,6 +7,9 @@ from typing import Any
 from aioutbox import ConfigurationError
 from aioutbox.brokers._batching import BatchingBroker
 
+_SQS_HOST = (
+    r"([\w.-]+\.)?(sqs|sqs-fips|queue)\.([\w.-]+\.)?amazonaws\.com(\.cn)?|sqs\.[\w-]+\.api\.aws"
+)
 # The first match wins, so a queue's URL is not taken for a webhook.
 _ADAPTERS = [
     (r"(nats|tls)://", "nats", "NatsBroker"),
@@ -15,8 +18,7 @@ _ADAPTERS = [
     (r"(rediss?|unix)://", "redis", "RedisBroker"),
     (r"arn:aws[\w-]*:sns:", "aws", "SnsBroker"),
     (r"sqs\+https?://", "aws", "SqsBroker"),
-    (r"https?://([\w.-]+\.)?(sqs|sqs-fips|queue)\.([\w.-]+\.)?amazonaws\.com", "aws", "SqsBroker"),
-    (r"https?://sqs\.[\w-]+\.api\.aws/", "aws", "SqsBroker"),
+    (rf"https?://({_SQS_HOST})[:/]", "aws", "SqsBroker"),
     (r"https?://", "webhook", "WebhookBroker"),
 ]
 

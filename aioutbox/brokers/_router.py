@@ -6,8 +6,8 @@ from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from fnmatch import translate
 from typing import Self
 
-from aioutbox import Broker, ConfigurationError, Delivery, NoRouteError, RoutingBroker
-from aioutbox._broker import inspect_broker
+from aioutbox import Broker, ConfigurationError, Delivery, NoRouteError
+from aioutbox._broker import inspect_broker, is_router
 
 
 class Router:
@@ -34,7 +34,7 @@ class Router:
     def broker_for(self, topic: str, /) -> Broker:
         """Raises `NoRouteError` if no pattern matches."""
         broker = self._match(topic)
-        return broker.broker_for(topic) if isinstance(broker, RoutingBroker) else broker
+        return broker.broker_for(topic) if is_router(broker) else broker
 
     async def publish(self, topic: str, payload: bytes, *, record: Delivery) -> None:
         traits = self._traits[id(self._match(topic))]

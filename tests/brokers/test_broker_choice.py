@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from unittest.mock import AsyncMock
 
 import pytest
 from redis.asyncio import Redis
@@ -38,6 +39,11 @@ def test_an_exact_topic_wins_and_then_the_first_pattern():
     assert list(map(router.broker_for, topics)) == [orders, audit, rest, rest]
 
 
+def test_a_mock_is_not_taken_for_another_router():
+    broker = AsyncMock()
+    assert Router({"*": broker}).broker_for("orders") is broker
+
+
 async def test_a_router_publishes_to_and_manages_its_brokers():
     plain, managed, record = Plain(), Managed(), delivery()
     async with Router({"a": plain, "b": managed, "c": managed}) as router:
@@ -66,6 +72,8 @@ def test_unusable_routes_are_refused(routes):
         ("https://sqs.eu-west-1.amazonaws.com/123456789012/orders.fifo", "SqsBroker"),
         ("sqs+http://localhost:4566/000000000000/orders", "SqsBroker"),
         ("arn:aws:sns:eu-west-1:123456789012:orders", "SnsBroker"),
+        ("https://sqs.cn-north-1.amazonaws.com.cn/123456789012/orders", "SqsBroker"),
+        ("https://sqs.eu-west-1.amazonaws.com.invalid/hooks/orders", "WebhookBroker"),
         ("https://abc.execute-api.eu-west-1.amazonaws.com/hook", "WebhookBroker"),
     ],
 )
