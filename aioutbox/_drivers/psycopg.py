@@ -10,8 +10,11 @@ from aioutbox._drivers.base import Arguments, Statement, no_transaction
 
 
 def _require_transaction(conn: Connection[Any] | AsyncConnection[Any]) -> None:
-    # Without autocommit, an idle connection opens its transaction with our statement.
-    if conn.autocommit and conn.pgconn.transaction_status == TransactionStatus.IDLE:
+    """For autocommit only: otherwise an idle connection opens a transaction with our statement.
+
+    Hold the connection's lock, or the query of another task or thread would hide the status.
+    """
+    if conn.pgconn.transaction_status == TransactionStatus.IDLE:
         raise no_transaction(
             "The connection is in autocommit mode", "Call inside a `conn.transaction()` block"
         )
@@ -27,7 +30,9 @@ def suits_inline(conn: Any) -> bool:
 
 
 def run(conn: Connection[Any], statement: Statement | None, arguments: Arguments) -> int:
-    _require_transaction(conn)
+    if conn.autocommit:
+        with conn.lock:
+            _require_transaction(conn)
     if statement is None:
         return 0
     if statement.inline and suits_inline(conn):
@@ -40,7 +45,9 @@ def run(conn: Connection[Any], statement: Statement | None, arguments: Arguments
 async def run_async(
     conn: AsyncConnection[Any], statement: Statement | None, arguments: Arguments
 ) -> int:
-    _require_transaction(conn)
+    if conn.autocommit:
+        async with conn.lock:
+            _require_transaction(conn)
     if statement is None:
         return 0
     if statement.inline and suits_inline(conn):

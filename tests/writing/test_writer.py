@@ -238,6 +238,23 @@ def test_psycopg_without_autocommit_needs_no_transaction_block(outbox_dsn):
         assert SyncWriter().write(conn, record)
 
 
+async def test_another_tasks_query_does_not_pass_for_a_psycopg_transaction(outbox_dsn):
+    async with await psycopg.AsyncConnection.connect(outbox_dsn, autocommit=True) as shared:
+
+        async def write_during_a_query():
+            query = asyncio.create_task(shared.execute("SELECT pg_sleep(0.05)"))
+            await asyncio.sleep(0)
+            try:
+                return await Writer().write(shared, Record("t", b""))
+            finally:
+                await query
+
+        with pytest.raises(NoTransactionError):
+            await write_during_a_query()
+        async with shared.transaction():
+            assert await write_during_a_query()
+
+
 def test_a_psycopg_pipeline_gets_true_results(outbox_dsn):
     record = Record("t", b"")
     with psycopg.connect(outbox_dsn) as conn, conn.pipeline():
