@@ -4,7 +4,7 @@ import asyncio
 import re
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 from urllib.parse import parse_qs
 
 from aioutbox import ConfigurationError, Delivery, PermanentError, TransientError
@@ -33,6 +33,7 @@ _RESERVED = _headers.reserved_names(
     "(?-i:B?CC)", "x-(death|(first|last)-death-.*|delivery-count|deduplication-header)"
 )
 _PERSISTENT = 2
+_NO_TAG = 0
 # The client cuts longer names short.
 _MAX_NAME_BYTES = 128
 _ENTRY_BYTES = 6
@@ -163,6 +164,11 @@ class RabbitMQBroker(BatchingBroker[_Session, _Message]):
             if limit is None or len(payload) <= int(limit[1]):
                 raise
             send.fail(too_large("RabbitMQ", f"max_message_size is {int(limit[1]):,} bytes"))
+        except asyncio.CancelledError:
+            # The client logs a late return, payload and all, unless it finds a tag for the id.
+            tags = cast(aiormq.Channel, connection.wire).message_id_delivery_tag
+            tags[str(properties.message_id)] = _NO_TAG
+            raise
         else:
             send.succeed()
         finally:

@@ -2,6 +2,7 @@
 
 import asyncio
 
+import aio_pika
 import pytest
 from aiokafka import AIOKafkaProducer
 from aiokafka.partitioner import DefaultPartitioner
@@ -16,6 +17,7 @@ from tests.brokers.rigs import (
     outcomes,
     publish_until_acknowledged,
 )
+from tests.support.proxy import Proxy
 
 MESSAGE_TOO_LARGE, TOPIC_AUTHORIZATION_FAILED, INVALID_RECORD = 10, 29, 87
 UNKNOWN_TOPIC = 3
@@ -50,6 +52,22 @@ class TestRabbitMQ:
         publishes = [adapter.publish(one, b"1", record=record) for one in ("unbound", rig.topic)]
         results = await asyncio.gather(*publishes, return_exceptions=True)
         assert list(map(type, results)) == [TransientError, type(None)]
+
+    @pytest.mark.parametrize("borrowed", [False, True])
+    async def test_a_late_return_puts_no_payload_in_the_log(self, unrouted_rig, borrowed, caplog):
+        rig = unrouted_rig
+        async with Proxy(rig.server.port) as proxy:
+            url = proxy.reroute(rig.server.url)
+            async with (
+                await aio_pika.connect(url) as connection,
+                RabbitMQBroker(connection if borrowed else url, ack_timeout=1) as broker,
+            ):
+                await outcomes(broker, rig.topic, [b"connect"])
+                proxy.silence()
+                (error,) = await outcomes(broker, rig.topic, [b"confidential"])
+                proxy.resume()
+        assert "ack_timeout" in str(error)
+        assert "confidential" not in caplog.text
 
     @pytest.mark.parametrize("names", [["n" * 129], [f"{n:x}" for n in range(15_000)]])
     async def test_headers_that_amqp_cannot_carry_are_permanent(self, rig, adapter, names):
