@@ -127,17 +127,12 @@ class Outbox:
 
         It needs no `start()`. If the outbox is running, it also waits for what the relay holds.
         """
-        delivered = 0
-        while True:
-            drain = Service(self._database, self._reporter(), self._draining_relay, self._migrate)
-            try:
-                await drain.wait_until_ended()
-            finally:
-                await drain.stop(self._settings.stop_timeout + STOP_OVERHEAD)
-            delivered += drain.result()
-            running = self._service and self._service.relay
-            if not running or not await running.finish_current_claims():
-                return delivered
+        drain = Service(self._database, self._reporter(), self._draining_relay, self._migrate)
+        try:
+            await drain.wait_until_ended()
+        finally:
+            await drain.stop(self._settings.stop_timeout + STOP_OVERHEAD)
+        return drain.result()
 
     def health(self) -> Health:
         """The relay's state as it last saw it. No I/O."""
@@ -157,7 +152,11 @@ class Outbox:
         )
 
     def _draining_relay(self, reporter: Reporter) -> Relay:
-        return Relay(self._settings, self._database, reporter, draining=True)
+        return Relay(self._settings, self._database, reporter, drain=self._wait_for_running_relay)
+
+    async def _wait_for_running_relay(self, last_seq: int, since: float) -> bool:
+        running = self._service.relay if self._service else None
+        return running is not None and await running.finish_current_claims(last_seq, since)
 
     async def _read_backlog(self) -> Backlog:
         stats = await self.admin.stats()

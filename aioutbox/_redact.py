@@ -3,8 +3,9 @@
 import re
 
 _MAX_LENGTH = 500
-_URL_USER = re.compile(r"(?<=://)[^/\s]*@")
-_URL_QUERY = re.compile(r"(://[^\s?]{0,300}\?)[^\s'\"]+")
+_URL_USER = re.compile(r"(?<=://)\S*@")
+# A webhook's secret is often its path.
+_URL_TAIL = re.compile(r"(://[^\s/?'\"]*[/?])[^\s'\"]+")
 _NAMED_SECRET = re.compile(
     r"(?i)(password|passwd|secret|token|api[_-]?key|authorization)"
     r"(['\"]?\s*[=:]\s*(?:bearer\s+|basic\s+)?)(?:'[^']*'|\"[^\"]*\"|[^\s&,;]+)"
@@ -12,6 +13,7 @@ _NAMED_SECRET = re.compile(
 # Shorter runs match ordinary words by chance.
 _QUOTE_LENGTH = 12
 _SHORTEST_PAYLOAD = 4
+_QUOTED_VALUE = re.compile(r"(?<=['\"])[^'\"]{4,}(?=['\"])|\d{4,}")
 _SEARCHED_BYTES = 64 * 1024
 
 
@@ -23,7 +25,7 @@ def printable(text: str) -> str:
 
 
 def without_credentials(text: str) -> str:
-    text = _URL_QUERY.sub(r"\1***", _URL_USER.sub("***@", text))
+    text = _URL_TAIL.sub(r"\1***", _URL_USER.sub("***@", text))
     return _NAMED_SECRET.sub(r"\1\2***", text)
 
 
@@ -35,13 +37,16 @@ def _without_payload(text: str, payload: bytes) -> str:
     if width < _SHORTEST_PAYLOAD:
         return text
     spellings = f"{decoded}\0{head!r}"
-    pieces, kept_from = [], 0
+    pieces: list[str] = []
+    kept_from = 0
     for start in range(len(text) - width + 1):
         if text[start : start + width] in spellings:
             if start > kept_from or not pieces:
                 pieces += [text[kept_from:start], "<payload>"]
             kept_from = start + width
-    return "".join(pieces) + text[kept_from:]
+    text = "".join(pieces) + text[kept_from:]
+    # Short values too, where an error spells the payload in its own way.
+    return _QUOTED_VALUE.sub(lambda value: "<payload>" if value[0] in decoded else value[0], text)
 
 
 def describe(error: BaseException, payload: bytes = b"") -> str:

@@ -24,8 +24,8 @@ from aioutbox._store.leases import (
 )
 from aioutbox.events import Attempt, Delivered, Failed, Retrying, TopicDown, TopicUp
 
-# Earlier retries are routine; from here on the log hears of a record each time the count doubles.
-_FIRST_LOGGED_ATTEMPT = 8
+# Earlier retries are routine.
+_FIRST_LOGGED_ATTEMPT = 4
 
 
 def announce(batch: Batch, settled: Settled, holdings: Holdings, reporter: Reporter) -> None:
@@ -83,8 +83,8 @@ def _failed(failure: FailedPublish, reporter: Reporter) -> None:
     retrying = "Record %s of topic %r will be retried after attempt %d: %s"
     if back.state == "failed":
         reporter.log(logging.ERROR, "Record %s of topic %r failed at attempt %d: %s", *about)
-    elif number >= _FIRST_LOGGED_ATTEMPT and number.bit_count() == 1 and not failure.was_probe:
-        reporter.log(logging.WARNING, retrying, *about)
+    elif number >= _FIRST_LOGGED_ATTEMPT and not failure.was_probe:
+        reporter.warn_now_and_then(retrying, *about)
     else:
         reporter.debug(retrying, *about)
     if reporter.hooks:

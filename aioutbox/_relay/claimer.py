@@ -1,6 +1,7 @@
 """The loop that claims."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 from math import inf
 from time import monotonic
 
@@ -20,6 +21,9 @@ from aioutbox._store.leases import Claimed
 from aioutbox.events import Claimed as ClaimedEvent
 from aioutbox.events import Idle
 
+Drain = Callable[[int, float], Awaitable[bool]]
+"""Asked when a drain finds nothing: was a record up to this seq delivered elsewhere since then?"""
+
 
 class Claimer:
     def __init__(
@@ -33,11 +37,10 @@ class Claimer:
         waker: Waker,
         reporter: Reporter,
         progress: Signal,
-        *,
-        draining: bool,
+        drain: Drain | None,
     ) -> None:
         self.appetite = Appetite(settings, holdings, publisher)
-        self.probes = Probes(holdings, settings.concurrency, paced=not draining)
+        self.probes = Probes(holdings, publisher.gates, paced=drain is None)
         self.next_token = 1
         self.claiming = False
         self.finished = False
@@ -50,7 +53,7 @@ class Claimer:
         self._waker = waker
         self._reporter = reporter
         self._progress = progress
-        self._draining = draining
+        self._drain = drain
         self._pace = Pace(waker, settings.tick)
         self._bookmark = leases.NO_BOOKMARK
         self._backlog = False
@@ -68,8 +71,9 @@ class Claimer:
             self._room.set()
 
     def settled(self, *, freed_rows: bool) -> None:
+        relieved = self.appetite.forget_heavy_topics()
         self.check_room()
-        if freed_rows or self._draining:
+        if freed_rows or relieved or self._drain:
             self._waker.work.set()
         else:
             self._announce_idle()
@@ -86,12 +90,13 @@ class Claimer:
         self._pace.observe(claimed, requested_at)
         if claimed.more or self.finished:
             return
-        if not self._draining:
+        if self._drain is None:
             await self._rest(claimed, was_armed, requested_at)
         elif self._holdings.rows:
             await self._waker.work.wait_up_to(self._settings.tick)
         elif was_empty and not claimed.probe_wanted:
-            self.finished = True
+            done = not await self._drain(claimed.last_seq, requested_at)
+            self.finished = self.finished or done
 
     async def _wait_for_room(self) -> int:
         self.appetite.look_past_slow_rows(self._backlog)
@@ -118,21 +123,23 @@ class Claimer:
                 want=want,
                 byte_budget=self.appetite.byte_budget,
                 lease=self._settings.lease,
-                crowded=[name for g in self._publisher.gates.crowded() for name in g.crowding],
+                crowded=self.appetite.crowded_topics(),
                 probes=probes,
-                draining=self._draining,
+                draining=self._drain is not None,
                 bookmark=self._bookmark,
             )
         finally:
             self.claiming = False
             self._progress.set()
         self._bookmark = claimed.bookmark
-        self.appetite.claim_took(monotonic() - requested_at)
+        bytes_before = self._holdings.bytes
         if claimed.rows:
             self._holdings.add(token, claimed.rows, requested_at)
             self._publisher.add(claimed)
             self._reporter.debug("Claimed %d records", len(claimed.rows))
             self._reporter.emit(ClaimedEvent(len(claimed.rows)))
+        size = self._holdings.bytes - bytes_before
+        self.appetite.claimed(len(claimed.rows), size, monotonic() - requested_at)
         self.probes.observe(token, claimed, probes)
         return claimed
 

@@ -7,7 +7,9 @@ would cost more than everything else that the relay does for a record.
 import asyncio
 from dataclasses import dataclass
 from time import monotonic
+from typing import Any
 
+from aioutbox._relay.reporter import Reporter
 from aioutbox._store.leases import Row
 
 _RESOLUTION = 0.005
@@ -20,16 +22,27 @@ class Slot:
     row: Row | None = None
     timeout: asyncio.Timeout | None = None
     started: float = 0.0
+    task: asyncio.Task[Any] | None = None
 
-    def expire(self) -> None:
-        if self.row is not None and self.timeout is not None and self.timeout.when() is None:
+    def expire(self) -> bool:
+        """False if the publish has outlived an earlier cancellation."""
+        assert self.timeout is not None
+        assert self.task is not None
+        if self.timeout.when() is None:
             self.timeout.reschedule(0)
+        elif self.timeout.expired():
+            # The count stays as it was, so the timeout still takes the cancellation for its own.
+            self.task.cancel()
+            self.task.uncancel()
+            return False
+        return True
 
 
 class Deadlines:
-    def __init__(self, publish_timeout: float) -> None:
+    def __init__(self, publish_timeout: float, reporter: Reporter) -> None:
         self.slots: list[Slot] = []
         self._publish_timeout = publish_timeout
+        self._reporter = reporter
         self._timer: asyncio.TimerHandle | None = None
 
     def watch(self, earliest_start: float) -> None:
@@ -47,9 +60,12 @@ class Deadlines:
         overdue = monotonic() - self._publish_timeout
         starts = []
         for slot in self.slots:
+            if slot.row is None:
+                continue
             if slot.started <= overdue:
-                slot.expire()
-            elif slot.row is not None:
-                starts.append(slot.started)
+                if not slot.expire():
+                    self._reporter.mishap("a publish", "it ignores cancellation")
+                slot.started = monotonic()
+            starts.append(slot.started)
         if starts:
             self.watch(min(starts))

@@ -1,5 +1,7 @@
 """What a failed publish means for its record, its topic and its broker."""
 
+from time import monotonic
+
 from aioutbox._errors import NoRouteError, PermanentError, TransientError
 from aioutbox._redact import describe
 from aioutbox._relay.gates import TopicGate
@@ -25,6 +27,12 @@ _DOWN_RECORDS = 10
 _TIMEOUT_WEIGHT = 4
 # After so many records on a whole broker, one failure is enough for each further topic.
 _OUTAGE_FAILURES = 200
+# A topic that has just come back takes more failures to go down again: it may only hold a long
+# run of bad records.
+_FLAP_SECONDS = 5.0
+_FLAP_FACTOR = 8
+_MOST_TOLERANCE = 512
+_RECENT_SECONDS = 120.0
 
 _DEFAULT_POLICY = RetryPolicy()
 
@@ -43,6 +51,16 @@ class Failures:
         self._ledger = ledger
         self._lanes = lanes
         self._reporter = reporter
+        self._latest: tuple[TopicGate, float, str] | None = None
+
+    @property
+    def latest(self) -> str | None:
+        """The last failure, while it is recent and its topic has had no success since."""
+        if self._latest is None:
+            return None
+        gate, at, text = self._latest
+        current = gate.ok_at < at and monotonic() < at + _RECENT_SECONDS
+        return f"publishing to {gate.name!r} fails: {text}" if current else None
 
     def failed(
         self, row: Row, gate: TopicGate, error: Exception, started: float, ended: float
@@ -63,6 +81,8 @@ class Failures:
         self._ledger.open.failures.append(
             FailedPublish(returned, type(error).__name__, started, ended, was_probe)
         )
+        if wait is not None:
+            self._latest = gate, ended, text
         if was_probe or isinstance(error, PermanentError):
             return
         timed_out = isinstance(error, PublishTimeoutError)
@@ -79,6 +99,8 @@ class Failures:
         """Called for an ailing topic only."""
         if gate.probed:
             self._ledger.judge(gate.name, Verdict("up"))
+            gate.tolerance = min(gate.tolerance * _FLAP_FACTOR, _MOST_TOLERANCE)
+            gate.back_at = monotonic()
         self._forget(gate)
 
     def topics_gone_down(self) -> set[str]:
@@ -93,8 +115,11 @@ class Failures:
         gate.failures += weight
         if len(gate.failed_seqs) < _DOWN_RECORDS:
             gate.failed_seqs |= {seq}
-        if (gate.failures >= _DOWN_FAILURES and len(gate.failed_seqs) >= _DOWN_RECORDS) or (
-            gate.broker.failures >= _OUTAGE_FAILURES
+        if monotonic() > gate.back_at + _FLAP_SECONDS:
+            gate.tolerance = 1
+        if gate.broker.failures >= _OUTAGE_FAILURES * gate.tolerance or (
+            gate.failures >= _DOWN_FAILURES * gate.tolerance
+            and len(gate.failed_seqs) >= _DOWN_RECORDS
         ):
             gate.halted = True
             self.halted.add(gate)

@@ -12,16 +12,16 @@ from aioutbox._store.leases import Row, topic_of
 _REMEMBERED_TOPICS = 50_000
 # So many timeouts at once mean a slow broker, however wide the window is.
 _CROWD = 16
+# As a share of the publish timeout.
+_QUICK = 0.25
 
 
 def _without_reserve(slots: int) -> int:
-    """One topic, or one of a router's brokers, leaves an eighth of a wide window to the others."""
+    """Busy topics, and a router's brokers, leave an eighth of a wide window to the others."""
     return slots - slots // 8 if slots >= 64 else slots
 
 
 class Gate:
-    __slots__ = ("busy", "crowding", "failures", "ok_at", "waiting")
-
     def __init__(self) -> None:
         self.busy = 0
         self.waiting: deque[Row] = deque()
@@ -39,14 +39,14 @@ class Gate:
 class BrokerGate(Gate):
     """The window shrinks on timeouts and grows on answers, so a slow broker is not buried."""
 
-    __slots__ = ("_credit", "_shrunk_at", "limit", "publish", "share", "takes_record", "widest")
-
     def __init__(self, traits: BrokerTraits, slots: int) -> None:
         super().__init__()
         self.publish = traits.publish
         self.takes_record = traits.takes_record
         self.widest = min(slots, traits.max_concurrency or slots)
         self._resize(self.widest)
+        self.ok_started = -inf
+        """When the publish that ended at `ok_at` began."""
         self._shrunk_at = -inf
         self._credit = 0.0
 
@@ -55,6 +55,8 @@ class BrokerGate(Gate):
         return self.limit - self.busy
 
     def timed_out(self, started: float, now: float) -> None:
+        if self.ok_started > started and self.ok_at - self.ok_started < _QUICK * (now - started):
+            return  # A later publish was answered quickly, so the broker has no queue.
         in_flight = self.busy + 1
         # Once for publishes that were in flight together, and not for a few records that hang.
         if started > self._shrunk_at and (in_flight > self.limit / 2 or in_flight >= _CROWD):
@@ -64,7 +66,7 @@ class BrokerGate(Gate):
     def answered(self, share_of_timeout: float) -> None:
         """Doubles the window each round trip while answers are quick, then adds one."""
         if share_of_timeout < 0.9:
-            self._credit += 1 if share_of_timeout < 0.25 else 1 / self.limit
+            self._credit += 1 if share_of_timeout < _QUICK else 1 / self.limit
         if self._credit >= 1:
             self._credit = 0
             self._resize(self.limit + 1)
@@ -75,8 +77,6 @@ class BrokerGate(Gate):
 
 
 class TopicGate(Gate):
-    __slots__ = ("ailing", "broker", "failed_seqs", "halted", "last_error", "name", "probed")
-
     def __init__(self, name: str, broker: BrokerGate) -> None:
         super().__init__()
         self.name = name
@@ -87,10 +87,18 @@ class TopicGate(Gate):
         self.halted = False
         self.failed_seqs: frozenset[int] = frozenset()
         self.last_error = ""
+        self.tolerance = 1
+        self.back_at = -inf
 
     @property
     def room(self) -> int:
-        return 0 if self.halted else self.broker.share - self.busy
+        """In the broker's reserve, a topic may have only as many slots as it leaves free."""
+        broker = self.broker
+        return (
+            0
+            if self.halted
+            else max(broker.share - broker.busy, (broker.room - self.busy + 1) // 2)
+        )
 
 
 class Gates:
@@ -114,6 +122,10 @@ class Gates:
         except Exception as error:
             gate = TopicGate(topic, _failing_gate(error))
         return gate
+
+    @property
+    def narrowest_window(self) -> int:
+        return min((gate.limit for _, gate in self._brokers.values()), default=self._slots)
 
     def has_room_for_another_topic(self) -> bool:
         return self._routed or all(gate.room > 0 for _, gate in self._brokers.values())

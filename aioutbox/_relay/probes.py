@@ -3,6 +3,7 @@
 from math import inf
 from time import monotonic
 
+from aioutbox._relay.gates import Gates
 from aioutbox._relay.holdings import Holdings
 from aioutbox._store.leases import Claimed
 
@@ -14,11 +15,11 @@ _MOST_PER_CLAIM = 256
 class Probes:
     """A few a second. Each topic that comes back earns two more, so recovery spreads fast."""
 
-    def __init__(self, holdings: Holdings, concurrency: int, *, paced: bool) -> None:
+    def __init__(self, holdings: Holdings, gates: Gates, *, paced: bool) -> None:
         self.wanted = False
         self._holdings = holdings
         self._interval = _INTERVAL if paced else 0.0
-        self._most_in_flight = max(1, min(_MOST_IN_FLIGHT, concurrency // 8))
+        self._gates = gates
         self._in_flight: list[tuple[int, int]] = []
         self._next_at = 0.0
         self._earned = 0
@@ -35,7 +36,8 @@ class Probes:
         ]
         if self._earned:
             return 0.0
-        return inf if len(self._in_flight) >= self._most_in_flight else self._next_at - monotonic()
+        most = max(1, min(_MOST_IN_FLIGHT, self._gates.narrowest_window // 8))
+        return inf if len(self._in_flight) >= most else self._next_at - monotonic()
 
     def observe(self, token: int, claimed: Claimed, allowed: int) -> None:
         self.wanted = claimed.probe_wanted

@@ -1,7 +1,9 @@
 """The workers that call `broker.publish`."""
 
 import asyncio
+from collections import Counter, deque
 from collections.abc import Callable
+from itertools import chain
 from time import monotonic
 
 from anyio.abc import TaskGroup
@@ -21,10 +23,12 @@ from aioutbox._store.leases import (
     KEY_HASH,
     PAYLOAD,
     SEQ,
+    SIZE,
     TOPIC,
     Claimed,
     MalformedRowError,
     Returned,
+    Row,
     delivery_of,
 )
 
@@ -53,7 +57,7 @@ class Publisher:
         self._group = group
         self._timed = bool(reporter.hooks) or reporter.debugging
         self._failures = Failures(settings, ledger, self.lanes, reporter)
-        self._deadlines = Deadlines(settings.publish_timeout)
+        self._deadlines = Deadlines(settings.publish_timeout, reporter)
         self._loop = asyncio.get_running_loop()
         self._idle: list[asyncio.Future[None]] = []
         self._burst = 8
@@ -66,14 +70,25 @@ class Publisher:
         return self._holdings.rows - self._ledger.rows - self.in_flight
 
     @property
-    def is_starved(self) -> bool:
-        """Rows wait in memory, yet a row of another key and topic would start at once."""
+    def has_idle_slots(self) -> bool:
+        """A row of another key and topic would start at once."""
         return (
             not self.lanes.ready
-            and self.unstarted > 0
             and self.in_flight < self._settings.concurrency
             and self.gates.has_room_for_another_topic()
         )
+
+    @property
+    def latest_failure(self) -> str | None:
+        return self._failures.latest
+
+    def bytes_by_topic(self) -> Counter[str]:
+        """Of the rows that are in flight or next in line."""
+        sizes: Counter[str] = Counter()
+        in_flight = (slot.row for slot in self._deadlines.slots if slot.row is not None)
+        for row in chain(in_flight, *self._lines()):
+            sizes[row[TOPIC]] += row[SIZE]
+        return sizes
 
     def add(self, claimed: Claimed) -> None:
         for row in claimed.rows if claimed.probes else ():
@@ -104,6 +119,7 @@ class Publisher:
         ready, followers = self.lanes.ready, self.lanes.followers
         topics, leases, ledger = self.gates.topics, self._holdings.leases, self._ledger
         failure: BaseException | None
+        slot.task = asyncio.current_task()
         now = self._open_slice()
         while True:
             if not ready or now > self._slice_end or self._halted:
@@ -121,8 +137,8 @@ class Publisher:
                 continue
             gate = topics.get(row[TOPIC]) or self.gates.of_topic(row[TOPIC])
             broker = gate.broker
-            if gate.busy >= broker.share or gate.halted or broker.busy >= broker.limit:
-                full = gate if gate.room <= 0 else broker
+            if (broker.busy >= broker.share or gate.halted) and gate.room <= 0:
+                full = gate if gate.halted or broker.room > 0 else broker
                 full.waiting.append(row)
                 self.gates.congested.add(full)
                 continue
@@ -165,6 +181,7 @@ class Publisher:
                 batch.starts.append(started)
                 batch.ends.append(now)
             gate.ok_at = broker.ok_at = now
+            broker.ok_started = started
             if gate.ailing or broker.failures or broker.limit < broker.widest:
                 self._recover(gate, now - started)
 
@@ -232,8 +249,11 @@ class Publisher:
                 slots.append(Slot())
                 self._group.start_soon(self._work, slots[-1], name="aioutbox publish")
 
+    def _lines(self) -> list[deque[Row]]:
+        return [self.lanes.ready, *(gate.waiting for gate in self.gates.congested)]
+
     def _give_back_unstarted(self, of_topic: Callable[[str], bool]) -> None:
-        for line in (self.lanes.ready, *(gate.waiting for gate in self.gates.congested)):
+        for line in self._lines():
             for _ in range(len(line)):
                 row = line.popleft()
                 if of_topic(row[TOPIC]):

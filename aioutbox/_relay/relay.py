@@ -4,14 +4,16 @@ import asyncio
 import os
 import secrets
 import socket
+from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
+from time import monotonic
 
 import anyio
 from anyio.abc import TaskGroup
 
-from aioutbox._relay.claimer import Claimer
+from aioutbox._relay.claimer import Claimer, Drain
 from aioutbox._relay.holdings import Holdings
 from aioutbox._relay.ledger import Batch, Ledger
 from aioutbox._relay.publisher import Publisher
@@ -24,7 +26,7 @@ from aioutbox._relay.waker import Waker
 from aioutbox._retry import RetryPolicy
 from aioutbox._store.connections import Source
 from aioutbox._store.database import Database
-from aioutbox._store.leases import Settled
+from aioutbox._store.leases import Settled, seq_of
 from aioutbox._transient import is_transient
 from aioutbox.events import Started, Stopped
 
@@ -41,7 +43,7 @@ _TRY_A_FEW_TIMES = RetryPolicy(immediate_retries=1, backoff_retries=3, is_transi
 
 
 class Relay:
-    """Runs once: until `stop()`, or with `draining`, until what was due has been tried."""
+    """Runs once: until `stop()`, or with `drain`, until what was due has been tried."""
 
     def __init__(
         self,
@@ -49,7 +51,7 @@ class Relay:
         database: Database,
         reporter: Reporter,
         *,
-        draining: bool = False,
+        drain: Drain | None = None,
         listen: Source | None = None,
         read_backlog: BacklogReader | None = None,
     ) -> None:
@@ -62,8 +64,11 @@ class Relay:
         self._settings = settings
         self._database = database
         self._reporter = reporter
-        self._draining = draining
+        self._draining = drain is not None
         self._read_backlog = read_backlog
+        self._upkeep = Upkeep(settings, database, reporter)
+        self._recently_done: deque[tuple[float, int]] = deque(maxlen=1000)
+        """The time of each settle, and its lowest seq."""
         self._holdings = Holdings(settings.lease)
         self._ledger = Ledger()
         self._group = anyio.create_task_group()
@@ -73,13 +78,15 @@ class Relay:
         self._publisher.after_slice = self._after_slice
         shared = self._id, settings, database, self._holdings, self._ledger
         self._claimer = Claimer(
-            *shared, self._publisher, self.waker, reporter, self._progress, draining=draining
+            *shared, self._publisher, self.waker, reporter, self._progress, drain
         )
         self._settler = Settler(*shared, self.waker, reporter, self._after_settle)
 
     @property
-    def has_topics_down(self) -> bool:
-        return self._claimer.probes.wanted
+    def broker_trouble(self) -> str | None:
+        down = "records wait for a topic that is down or has no route"
+        notes = self._claimer.probes.wanted and down, self._publisher.latest_failure
+        return "; ".join(note for note in notes if note) or None
 
     @property
     def stopping(self) -> bool:
@@ -88,9 +95,11 @@ class Relay:
     def stop(self) -> None:
         self._stopping.set()
 
-    async def finish_current_claims(self) -> bool:
-        """Wait until what the relay has claimed so far is settled. False if that was nothing."""
-        settled_before = self.delivered
+    async def finish_current_claims(self, last_seq: int, since: float) -> bool:
+        """Wait until what is claimed so far is settled.
+
+        True if the relay has delivered a record up to `last_seq` since the given time.
+        """
         patience = self._settings.lease + self._settings.publish_timeout
         next_token = self._claimer.next_token
         await self._progress.wait_until(
@@ -100,7 +109,7 @@ class Relay:
             ),
             patience,
         )
-        return self.delivered > settled_before
+        return any(at > since and seq <= last_seq for at, seq in self._recently_done)
 
     async def run(self) -> None:
         async with self._group as group:
@@ -117,7 +126,7 @@ class Relay:
                     await self._database.run("leave", self._id)
 
     def _start_loops(self, group: TaskGroup) -> None:
-        upkeep = Upkeep(self._settings, self._database, self._reporter)
+        upkeep = self._upkeep
         steps: dict[str, Callable[[], Awaitable[None]]] = {
             "claim": self._claim_step,
             "settle": self._settler.step,
@@ -154,21 +163,25 @@ class Relay:
 
     async def _claim_step(self) -> None:
         if self._claimer.finished:
+            if self._draining and self._settings.retention is not None and not self.stopping:
+                while await self._upkeep.prune_batch():
+                    pass
             self.stop()
             await anyio.sleep_forever()
         await self._claimer.step()
 
     async def _wind_down(self) -> None:
         claimer, publisher = self._claimer, self._publisher
+        deadline = monotonic() + self._settings.stop_timeout + _LAST_SETTLE_SECONDS
         claimer.finish()
         publisher.halt()
         await self._progress.wait_until(
             lambda: not publisher.in_flight, self._settings.stop_timeout
         )
         publisher.close()
-        await self._progress.wait_until(
-            lambda: not claimer.claiming and not self._holdings.rows, _LAST_SETTLE_SECONDS
-        )
+        self._ledger.changed.set()
+        await self._progress.wait_until(lambda: not claimer.claiming, _LAST_SETTLE_SECONDS)
+        await self._progress.wait_until(lambda: not self._holdings.rows, deadline - monotonic())
         if not self._draining:
             self._reporter.emit(Stopped(self._name))
         await self._reporter.flush(_FAREWELL_SECONDS)
@@ -182,6 +195,8 @@ class Relay:
 
     def _after_settle(self, batch: Batch, settled: Settled) -> None:
         self.delivered += len(batch.done)
+        if batch.done:
+            self._recently_done.append((monotonic(), min(map(seq_of, batch.done))))
         self._claimer.appetite.delivered(len(batch.done))
         for verdict in batch.verdicts.values():
             if verdict.kind == "up":

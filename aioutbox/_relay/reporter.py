@@ -20,6 +20,7 @@ _QUEUE_BYTES = 64 * 1024 * 1024
 _EVENT_BYTES = 4096
 # How long a mishap stays in health, and out of the log.
 _MISHAP_SECONDS = 60.0
+_QUIET_SECONDS = 10.0
 
 
 class Reporter:
@@ -28,7 +29,9 @@ class Reporter:
         self.debugging = debug
         self.troubles: dict[str, str] = {}
         """The parts of the relay whose last step failed, and why."""
+        self.hook_task: asyncio.Task[Any] | None = None
         self._logger = logger
+        self._quiet_until = 0.0
         self._mishaps: dict[str, tuple[float, str]] = {}
         self._awaited: deque[tuple[Awaitable[object], int]] = deque()
         self._awaited_bytes = 0
@@ -40,6 +43,14 @@ class Reporter:
             self._logger.log(level, message, *args)
         except Exception as error:
             self._mishaps["the logger"] = (monotonic(), describe(error))
+
+    def warn_now_and_then(self, message: str, *args: object) -> None:
+        """For what may happen to thousands of records at once."""
+        if monotonic() < self._quiet_until:
+            self.debug(message, *args)
+        else:
+            self._quiet_until = monotonic() + _QUIET_SECONDS
+            self.log(logging.WARNING, message, *args)
 
     def debug(self, message: str, *args: object) -> None:
         if self.debugging:
@@ -76,6 +87,7 @@ class Reporter:
         return {who: text for who, (at, text) in self._mishaps.items() if at > since}
 
     async def run_async_hooks(self) -> None:
+        self.hook_task = asyncio.current_task()
         while True:
             await self._queued.wait_until(lambda: self._awaited, 3600)
             while self._awaited:

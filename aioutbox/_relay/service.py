@@ -86,6 +86,8 @@ class Service:
             self.relay.stop()
         elif not self._started.is_set():
             self._task.cancel()
+        if asyncio.current_task() is self._reporter.hook_task:
+            return  # The stop waits for the hook that asked for it.
         with anyio.CancelScope(shield=True):
             await asyncio.wait([self._task], timeout=deadline + _RESTART_DELAY)
         if not self.ended:
@@ -99,8 +101,8 @@ class Service:
         notes += [f"{who} failed: {why}" for who, why in self._reporter.recent_mishaps().items()]
         if self.relay is None:
             return Health(False, "; ".join(["starting", *notes]))
-        if self.relay.has_topics_down:
-            notes.append("records wait for a topic that is down or has no route")
+        if broker_trouble := self.relay.broker_trouble:
+            notes.append(broker_trouble)
         return Health(not any(part in troubles for part in _VITAL_PARTS), "; ".join(notes) or None)
 
     async def _run(self) -> None:

@@ -15,7 +15,7 @@ from aioutbox._relay.reporter import Reporter
 from aioutbox._relay.settings import Settings
 from aioutbox._relay.waker import Waker
 from aioutbox._store.database import Database, NoFreeConnectionError, Rows
-from aioutbox._store.leases import Settled, read_settled, settle_arguments
+from aioutbox._store.leases import Settled, renew, settle
 
 # The least time between settles, unless a batch fills sooner.
 _LINGER = 0.01
@@ -71,7 +71,7 @@ class Settler:
 
     async def _settle(self, batch: Batch) -> None:
         self._not_before = monotonic() + _LINGER
-        settled = read_settled(await self._run("settle", *settle_arguments(self._relay_id, batch)))
+        settled = await settle(self._run, self._relay_id, batch)
         try:
             announce(batch, settled, self._holdings, self._reporter)
         finally:
@@ -88,8 +88,8 @@ class Settler:
             if lease.renew_at <= requested_at + duration / 6
         }
         seqs = [seq for lease in asked.values() for seq in lease.seqs]
-        counts = await self._run("renew", self._relay_id, seqs, list(asked), duration)
-        self._holdings.renewed(asked, {row[0]: row[1] for row in counts}, requested_at)
+        counts = await renew(self._run, self._relay_id, seqs, list(asked), duration)
+        self._holdings.renewed(asked, counts, requested_at)
 
     async def _run(self, name: str, *args: Any) -> Rows:
         if not self._waker.listening:

@@ -94,8 +94,9 @@ class Waker:
             await connection.add_listener(channel, self._notified)
         connection.add_termination_listener(lambda _: self._nudge.set())
         self._connection = connection
-        self._set_mode("listening")
         try:
+            await self._tend_gate()
+            self._set_mode("listening")
             while True:
                 await self._nudge.wait_up_to(self._interval)
                 self._nudge.clear()

@@ -136,10 +136,10 @@ class OwnConnections:
         return await pool.acquire()
 
     async def release(self, connection: Connection) -> None:
-        if not self._keepers:
-            terminate(connection)
-        elif self._pool is not None:
+        if self._keepers and self._pool is not None:
             await BorrowedPool(self._pool).release(connection)
+        # Does nothing once a pool has taken it back. The pool that it came from may be gone.
+        terminate(connection)
 
     def can_dedicate(self) -> bool:
         return True

@@ -1,6 +1,7 @@
 """Claiming, renewing and settling: the relay's typed calls."""
 
 import json
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from operator import itemgetter
@@ -37,6 +38,8 @@ topic_of = itemgetter(TOPIC)
 size_of = itemgetter(SIZE)
 
 NO_BOOKMARK = "{}"
+Runner: TypeAlias = Callable[..., Awaitable[Rows]]
+"""Runs a named statement, as `Database.run` does."""
 
 
 class MalformedRowError(PermanentError):
@@ -84,6 +87,8 @@ class Claimed:
     probes: list[int]
     """The seqs of the rows that go to a topic that is down."""
     probe_wanted: bool
+    last_seq: int
+    """The last that a drain takes."""
     wake_in: float | None
     """Seconds until time alone frees a row."""
 
@@ -145,20 +150,34 @@ async def claim(
     return Claimed(rows, **report)
 
 
-def settle_arguments(relay: int, outcomes: Outcomes) -> tuple[object, ...]:
-    returned = [
-        {**back._asdict(), "row": None, "seq": back.row[SEQ], "claim": back.row[CLAIM]}
-        for back in outcomes.returned
-    ]
-    verdicts = [{"topic": topic, **said._asdict()} for topic, said in outcomes.verdicts.items()]
-    return (
-        relay,
-        list(map(seq_of, outcomes.done)),
-        list(set(map(claim_of, outcomes.done))),
-        json.dumps(returned),
-        json.dumps(verdicts),
-    )
+async def settle(run: Runner, relay: int, outcomes: Outcomes) -> Settled:
+    done = list(map(seq_of, outcomes.done)), list(set(map(claim_of, outcomes.done)))
+
+    async def attempt(encoding: str) -> Settled:
+        def storable(error: str | None) -> str | None:
+            return error and error.encode(encoding, "backslashreplace").decode()
+
+        returned = [
+            back._asdict()
+            | {"row": None, "seq": back.row[SEQ], "claim": back.row[CLAIM]}
+            | {"error": storable(back.error)}
+            for back in outcomes.returned
+        ]
+        verdicts = [
+            {"topic": topic, "kind": kind, "error": storable(error)}
+            for topic, (kind, error) in outcomes.verdicts.items()
+        ]
+        texts = (json.dumps(value, ensure_ascii=False) for value in (returned, verdicts))
+        return Settled(**json.loads((await run("settle", relay, *done, *texts))[0][0]))
+
+    try:
+        return await attempt("utf-8")
+    except asyncpg.UntranslatableCharacterError:  # The database's encoding is a narrower one.
+        return await attempt("ascii")
 
 
-def read_settled(answer: Rows) -> Settled:
-    return Settled(**json.loads(answer[0][0]))
+async def renew(
+    run: Runner, relay: int, seqs: list[int], claims: list[int], lease: float
+) -> dict[int, int]:
+    """How many rows each claim still has."""
+    return {row[0]: row[1] for row in await run("renew", relay, seqs, claims, lease)}

@@ -51,5 +51,4 @@ class ManualRelay:
         outcomes = Outcomes(list(done), list(returned), verdicts or {})
         gone = {id(row) for row in (*done, *(back.row for back in returned))}
         self.held = [row for row in self.held if id(row) not in gone]
-        arguments = leases.settle_arguments(self.number, outcomes)
-        return leases.read_settled(await self.database.run("settle", *arguments))
+        return await leases.settle(self.database.run, self.number, outcomes)

@@ -259,3 +259,14 @@ async def test_due_times_and_leases_follow_the_databases_clock(app, monkeypatch,
     await app.events.delivered(1)
     assert app.broker.values == ["now"]
     assert all(0 < left <= 15 for left in seconds_left)
+
+
+async def test_a_read_only_database_is_not_flooded_with_connections(app):
+    name = app.dsn.rpartition("/")[2]
+    await app.pool.execute(f"ALTER DATABASE {name} SET default_transaction_read_only = on")
+    started = time.monotonic()
+    outbox = await app.start()
+    await app.events.until(lambda: sum(e.part == "listener" for e in app.events.of(Trouble)) >= 6)
+    assert time.monotonic() - started > 0.3
+    assert app.events.of(Listening) == []
+    assert not outbox.health().ok

@@ -120,7 +120,7 @@ async def test_a_malformed_row_fails_alone(app, damage, reason):
     (failed,) = app.events.of(Failed)
     assert failed.attempt.record.id == records[50].id
     assert reason in failed.error
-    assert (await app.admin.stats()).failed == 1
+    assert await app.admin.skip(records[50].id) == 1
 
 
 async def test_events_tell_the_story_of_a_record(app):
@@ -162,3 +162,21 @@ async def test_drain_waits_for_what_the_running_relay_holds(app):
     records = await app.write(*numbered(30, keys=1))
     await outbox.drain()
     app.broker.assert_each_once_in_key_order(records)
+
+
+async def test_drain_beside_a_running_relay_ends_although_records_keep_coming(app):
+    async def write_another(call):
+        await app.write(Record("t", call.value + 1))
+
+    app.broker.script = write_another
+    await app.write(Record("t", 0))
+    outbox = await app.start()
+    async with asyncio.timeout(20):
+        await outbox.drain()
+    assert app.broker.values[0] == 0
+
+
+async def test_drain_prunes_too(app):
+    (record,) = await app.write(Record("t", 1))
+    assert await app.outbox(retention=0).drain() == 1
+    assert await app.admin.get(record.id) is None

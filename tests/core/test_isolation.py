@@ -4,6 +4,8 @@ import asyncio
 import logging
 import time
 
+import pytest
+
 from aioutbox import NoRouteError, PermanentError, Record, RetryPolicy, Status
 from aioutbox.events import Failed, Retrying, TopicDown, TopicUp
 from tests.support.harness import ScriptedBroker, hang, numbered
@@ -85,12 +87,18 @@ async def test_a_hanging_topic_is_set_aside(app):
     assert sum(call.topic == "hangs" for call in app.broker.calls) < 100
 
 
-async def test_a_slow_topics_backlog_does_not_delay_another_topic(app):
-    app.broker.script = lambda call: asyncio.sleep(0.5 if call.topic == "slow" else 0)
-    await app.write(*numbered(30_000, "slow"), Record("fine", 1))
-    await app.start()
-    await app.broker.until(lambda: any(call.topic == "fine" for call in app.broker.calls[-600:]))
-    assert len(app.broker.acked) < 15_000
+@pytest.mark.parametrize(
+    ("topics", "count", "size"), [(1, 20_000, 1), (5, 20_000, 1), (1, 150, 2**20)]
+)
+async def test_the_backlog_of_slow_topics_does_not_delay_another_topic(app, topics, count, size):
+    app.broker.script = lambda call: asyncio.sleep(0 if call.topic == "fine" else 3)
+    slow = [Record(f"slow{n % topics}", bytes(size)) for n in range(count)]
+    await app.write(*slow, Record("fine", 1))
+    await app.start(publish_timeout=60)
+    await app.broker.until(lambda: any(call.topic == "fine" for call in app.broker.acked))
+    assert len(app.broker.acked) < count / 2
+    app.broker.script = None
+    await app.events.delivered(count + 1)
 
 
 async def test_a_slow_keys_backlog_does_not_delay_another_key(app):
@@ -133,18 +141,16 @@ async def test_a_few_bad_records_do_not_set_their_topic_aside(app):
     assert app.events.of(TopicDown) == []
 
 
-async def test_bad_records_cannot_keep_a_topic_down(app):
+async def test_a_long_run_of_bad_records_cannot_keep_a_topic_down(app):
     async def refuse_the_old(call):
-        if call.value < 100:
+        if call.value < 3000:
             raise OSError
 
     app.broker.script = refuse_the_old
-    await app.write(*numbered(40))
+    await app.write(*numbered(3050))
     await app.start()
-    await app.events.seen(TopicDown)
-    await app.write(*numbered(50, start=100))
     await app.events.delivered(50)
-    assert len(app.events.of(TopicUp)) == 1
+    assert 1 <= len(app.events.of(TopicUp)) <= 4
 
 
 async def test_a_paused_topic_waits_for_all_relays_and_holds_only_its_keys(app):

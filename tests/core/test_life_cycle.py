@@ -5,12 +5,13 @@ import contextlib
 import logging
 
 import anyio
+import asyncpg
 import pytest
 
 from aioutbox import DatabaseUnavailableError, Record, Status
 from aioutbox._relay.claimer import Claimer
 from aioutbox._relay.publisher import Publisher
-from aioutbox.events import Trouble
+from aioutbox.events import Delivered, Trouble
 from tests.support.harness import hang, numbered
 from tests.support.servers import free_port
 
@@ -227,3 +228,50 @@ async def test_the_relay_holds_no_transaction_or_connection_while_it_publishes(a
     async with contextlib.AsyncExitStack() as held:
         for _ in range(app.pool.get_max_size() - 1):
             await held.enter_async_context(app.pool.acquire(timeout=10))
+
+
+async def test_stop_waits_for_a_busy_pool_to_settle_what_was_published(app):
+    pool = await app.stack.enter_async_context(asyncpg.create_pool(app.dsn, min_size=0, max_size=1))
+    taken = asyncio.Future()
+
+    async def take_the_connection(call):
+        taken.set_result(await pool.acquire())
+
+    app.broker.script = take_the_connection
+    (record,) = await app.write(Record("t", 1))
+    outbox = await app.start(database=pool, stop_timeout=30)
+    connection = await taken
+    stopping = asyncio.create_task(outbox.stop())
+    await asyncio.wait([stopping], timeout=3.2)
+    await pool.release(connection)
+    await stopping
+    assert await app.status(record) is Status.DONE
+
+
+@pytest.mark.parametrize("turns", range(6))
+async def test_a_publish_that_returns_just_as_the_stop_begins_is_settled(app, turns):
+    stops = []
+
+    async def stop_and_return(call):
+        stops.append(asyncio.create_task(outbox.stop()))
+        for _ in range(turns):
+            await asyncio.sleep(0)
+
+    app.broker.script = stop_and_return
+    outbox = await app.start(lease=600)
+    await app.events.asleep()
+    (record,) = await app.write(Record("t", 1))
+    await app.broker.called(1)
+    await stops[0]
+    assert await app.status(record) is Status.DONE
+
+
+async def test_an_async_hook_can_stop_the_outbox(app, caplog):
+    async def stop_after_a_delivery(event):
+        if isinstance(event, Delivered):
+            await outbox.stop()
+
+    await app.write(Record("t", 1))
+    outbox = app.outbox(hooks=[stop_after_a_delivery])
+    await outbox.run()
+    assert caplog.messages == []

@@ -1,10 +1,13 @@
 """What the relay does with a publish that fails or times out."""
 
 import asyncio
+import contextlib
 import itertools
 import logging
 import time
+import uuid
 
+import asyncpg
 import pytest
 
 from aioutbox import Record, RetryPolicy, Status, TransientError, is_transient
@@ -140,3 +143,55 @@ async def test_timeouts_shrink_the_window_for_a_slow_broker(app):
     await app.events.delivered(len(records), within=60)
     # Without shrinking, most of every wave would time out.
     assert len(app.broker.calls) < 2 * len(records)
+
+
+async def test_a_publish_that_outlives_one_cancellation_gets_another(app):
+    async def stubborn(call):
+        if call.record.attempt == 1:
+            with contextlib.suppress(asyncio.CancelledError):
+                await hang()
+            await hang()
+
+    app.broker.script = stubborn
+    await app.write(Record("t", 1))
+    outbox = await app.start(publish_timeout=0.1)
+    await app.events.delivered(1)
+    assert "ignores cancellation" in outbox.health().reason
+
+
+async def test_records_that_hang_do_not_shrink_the_window_of_a_quick_broker(app):
+    app.broker.script = lambda call: hang() if call.value < 30 else asyncio.sleep(0)
+    await app.write(*numbered(31))
+    outbox = await app.start(publish_timeout=1, retry=RetryPolicy(delay=60))
+    await app.events.seen(Retrying, 30)
+    app.broker.script = hang
+    await app.write(*numbered(100, start=31))
+    await app.broker.called(131)
+    assert len(app.events.of(Retrying)) == 30
+    await outbox.stop()
+
+
+@pytest.mark.parametrize("encoding", ["SQL_ASCII", "LATIN1"])
+async def test_an_error_that_the_databases_encoding_lacks_is_still_stored(app, encoding):
+    name = f"narrow_{uuid.uuid4().hex}"
+    await app.pool.execute(f"CREATE DATABASE {name} TEMPLATE template0 ENCODING '{encoding}'")
+    dsn = f"{app.dsn.rpartition('/')[0]}/{name}"
+    app.broker.script = raising(OSError("refused \u2603"))
+    outbox = app.outbox(database=dsn)
+    await outbox.drain()
+    async with asyncpg.create_pool(dsn, min_size=0) as app.pool:
+        (record,) = await app.write(Record("t", 1))
+    await outbox.drain()
+    assert (await outbox.admin.get(record.id)).last_error.startswith("OSError: refused ")
+
+
+async def test_a_broker_that_refuses_a_lone_record_shows_in_health_and_the_log(app, caplog):
+    app.broker.script = raising(ConnectionRefusedError("wrong port"))
+    await app.write(Record("t", 1))
+    outbox = await app.start(retry=RetryPolicy(delay=0.001, max_delay=0.01))
+    await app.events.seen(Retrying, 10)
+    assert "wrong port" in outbox.health().reason
+    assert sum("wrong port" in line for line in caplog.messages) == 1
+    app.broker.script = None
+    await app.events.delivered(1)
+    assert outbox.health().reason is None

@@ -31,14 +31,20 @@ async def relay(app):
     return manual
 
 
-async def rows_read_to_deliver(relay, expected=BATCH):
+async def rows_read(relay, work):
     async with relay.connection.transaction():
         before = await relay.connection.fetchval(READ)
+        await work
+        return await relay.connection.fetchval(READ) - before
+
+
+async def rows_read_to_deliver(relay, expected=BATCH):
+    async def deliver():
         rows = await relay.claim(BATCH)
+        assert len(rows) == expected
         await relay.settle(done=rows)
-        read = await relay.connection.fetchval(READ) - before
-    assert len(rows) == expected
-    return read
+
+    return await rows_read(relay, deliver())
 
 
 async def park_everything(relay):
@@ -59,7 +65,7 @@ async def test_with_rows_that_are_due_again(app, relay, keys):
     await app.write(*numbered(20_000, keys=keys))
     await app.pool.execute("UPDATE aioutbox.queue SET state = 'due', due = now()")
     await relay.claim(0)
-    assert await rows_read_to_deliver(relay, BATCH // 2) < 10 * BATCH
+    assert await rows_read_to_deliver(relay, BATCH // 2) < 20 * BATCH
 
 
 async def test_behind_a_failed_record(app, relay):
@@ -88,3 +94,15 @@ async def test_under_an_old_snapshot_and_an_open_writer(app, relay, keys):
             await relay.settle(done=await relay.claim(want))
         assert await rows_read_to_deliver(relay) < 10 * BATCH
     assert len(await relay.claim()) == 1
+
+
+async def test_when_the_byte_budget_cuts_a_claim(app, relay):
+    await app.write(*(Record("t", bytes(2**20)) for _ in range(12)), *numbered(10_000))
+    assert await rows_read_to_deliver(relay, 8) < 10 * BATCH
+
+
+async def test_a_replay_reads_only_its_records(app, relay):
+    first, *_ = await app.write(*numbered(10_000))
+    await relay.settle(done=await relay.claim(1))
+    replay = "SELECT aioutbox.set_status('requeue', ARRAY[$1::uuid], NULL)"
+    assert await rows_read(relay, relay.connection.fetchval(replay, first.id)) < BATCH

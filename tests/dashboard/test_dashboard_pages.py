@@ -1,7 +1,6 @@
 import html
 import re
 from datetime import timedelta
-from uuid import uuid4
 
 import pytest
 
@@ -130,7 +129,7 @@ async def test_an_id_is_found_as_people_paste_it(app, client):
     ("page", "status", "message"),
     [
         ("record?id=7", 400, "Give the whole UUID"),
-        (f"record?id={uuid4()}", 404, "Its transaction rolled back"),
+        ("record?id=00000000-0000-0000-0000-000000000007", 404, "Its transaction rolled back"),
         ("records?since=soon", 400, "is not a time"),
         ("records?topic=%00", 400, "NUL"),
         ("confirm?verb=drop", 400, "not one of"),

@@ -23,7 +23,7 @@ DECLARE
 BEGIN
     FOR stalled IN
         SELECT k.key_hash, first_behind.seq,
-               least(2 * k.run, greatest(2, 4000 / count(*) OVER ())) AS run
+               least(2 * k.run, greatest(8, 4000 / count(*) OVER ())) AS run
         FROM (SELECT u.key_hash, max(coalesce(u.run, 1)) AS run
               FROM unnest(keys, runs) u(key_hash, run) GROUP BY 1) k,
         -- A range on key_hash, so that no other index can give this order.

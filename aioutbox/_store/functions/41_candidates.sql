@@ -15,14 +15,40 @@ CREATE OR REPLACE FUNCTION is_set_aside(
 ) RETURNS boolean LANGUAGE sql IMMUTABLE
 RETURN paused_at IS NOT NULL OR down_at IS NOT NULL OR me = ANY (unrouted);
 
--- The least tried first, so that a bad record is not the probe each time.
-CREATE OR REPLACE FUNCTION lock_held(held_topic text, quota integer, began timestamptz)
-RETURNS tid[] LANGUAGE plpgsql AS $$
+-- What one kind of row may take of a quota, so that it never starves the next kind: half while
+-- that kind has a backlog too, and otherwise most. A single place goes to each in turn.
+CREATE OR REPLACE FUNCTION share_of(quota integer, rival_has_more jsonb, turn bigint)
+RETURNS integer LANGUAGE sql IMMUTABLE
+RETURN CASE WHEN rival_has_more = 'true' THEN (quota + turn % 2) / 2 ELSE quota - quota / 8 END;
+
+CREATE OR REPLACE FUNCTION lock_held(
+    held_topic text, quota integer, began timestamptz,
+    from_attempts integer DEFAULT 0, from_seq bigint DEFAULT 0
+) RETURNS tid[] LANGUAGE plpgsql AS $$
 BEGIN
     RETURN ARRAY(
         SELECT q.ctid FROM queue q
-        WHERE q.state = 'held' AND q.topic = held_topic AND coalesce(q.failed_at < began, true)
+        WHERE q.state = 'held' AND q.topic = held_topic
+          AND (q.attempts, q.seq) >= (from_attempts, from_seq) AND coalesce(q.failed_at < began, true)
         ORDER BY q.attempts, q.seq LIMIT quota FOR UPDATE SKIP LOCKED);
+END $$;
+
+-- One of the least tried rows, the newest or one at random, so that a run of bad records at the
+-- front cannot keep a healthy topic down.
+CREATE OR REPLACE FUNCTION lock_probe(held_topic text, began timestamptz) RETURNS tid[]
+LANGUAGE plpgsql AS $$
+DECLARE
+    fewest integer;
+    oldest bigint;
+    newest bigint;
+BEGIN
+    SELECT q.attempts, q.seq INTO fewest, oldest FROM queue q
+    WHERE q.state = 'held' AND q.topic = held_topic ORDER BY q.attempts, q.seq LIMIT 1;
+    SELECT q.seq INTO newest FROM queue q
+    WHERE q.state = 'held' AND q.topic = held_topic AND q.attempts BETWEEN fewest AND fewest
+    ORDER BY q.attempts DESC, q.seq DESC LIMIT 1;
+    RETURN lock_held(held_topic, 1, began, fewest,
+                     oldest + (least(1, 2 * random()) * (newest - oldest))::bigint);
 END $$;
 
 -- One record from each of the topics that have gone longest without a probe.
@@ -47,7 +73,7 @@ BEGIN
         PERFORM FROM topic t WHERE t.name = probed FOR NO KEY UPDATE SKIP LOCKED;
         CONTINUE WHEN NOT FOUND;
         UPDATE topic t SET probed_at = clock_timestamp() WHERE t.name = probed;
-        locked := locked || lock_held(probed, 1, began);
+        locked := locked || lock_probe(probed, began);
     END LOOP;
 END $$;
 
@@ -102,8 +128,9 @@ BEGIN
 END $$;
 
 -- A fresh row that is leased for long would pin every relay's floor, and cannot anchor parked rows.
-CREATE OR REPLACE FUNCTION age_slow_rows(floor bigint, reach bigint) RETURNS void
-LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION age_slow_rows(
+    floor bigint, reach bigint, me bigint, token bigint, live bigint[]
+) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     slow_since timestamptz := now() - interval '250 ms';
 BEGIN
@@ -112,7 +139,7 @@ BEGIN
         WHERE q.ctid = ANY (ARRAY(
             SELECT s.ctid FROM queue s
             WHERE s.seq BETWEEN floor AND reach AND s.state = 'fresh' AND s.leased_at < slow_since
-              AND s.lease_until > now()
+              AND NOT is_free(s.relay, s.claim, s.lease_until, me, token, live)
             FOR NO KEY UPDATE SKIP LOCKED));
     END IF;
 END $$;

@@ -22,8 +22,9 @@ DECLARE
     reach bigint;
     -- More than `want` while there is a backlog to park.
     to_lock integer := greatest(want, least(2000, 2 * coalesce(bookmark -> 'parked', '0')::integer));
-    -- Half for rows that are not fresh, so that neither kind starves the other.
-    quota integer := (to_lock + token % 2) / 2;
+    quota integer := share_of(to_lock, bookmark -> 'fresh_left', token);
+    due_left boolean;
+    fresh_left boolean;
     has_topics boolean;
     probing tid[] := '{}';
     probe_seqs bigint[] := '{}';
@@ -61,7 +62,8 @@ BEGIN
     has_topics := EXISTS (SELECT FROM topic);
     IF has_topics THEN
         SELECT * INTO probing, probe_wanted FROM lock_probes(me, probes, began);
-        SELECT * INTO locked, more FROM lock_released(me, (quota + 1) / 2, crowded, began);
+        SELECT * INTO locked, more FROM lock_released(
+            me, share_of(quota, bookmark -> 'due_left', token / 2), crowded, began);
     END IF;
 
     locked := locked || ARRAY(
@@ -70,7 +72,7 @@ BEGIN
           AND q.seq + 0 <= last_seq AND coalesce(q.failed_at < began, true)
           AND is_free(q.relay, q.claim, q.lease_until, me, token, live)
         ORDER BY q.due, q.seq LIMIT quota - cardinality(locked) FOR UPDATE SKIP LOCKED);
-    more := more OR cardinality(locked) = quota;
+    due_left := cardinality(locked) = quota;
 
     quota := to_lock - cardinality(locked);
     reach := last_seq;
@@ -85,11 +87,12 @@ BEGIN
           AND (busy_keys IS NULL OR q.key_hash IS NULL
                OR q.key_hash NOT IN (SELECT unnest(busy_keys)))
         ORDER BY q.seq LIMIT quota FOR UPDATE SKIP LOCKED);
-    IF cardinality(batch) = quota THEN
-        more := true;
+    fresh_left := cardinality(batch) = quota;
+    more := more OR due_left OR fresh_left;
+    IF fresh_left THEN
         reach := (SELECT q.seq FROM queue q WHERE q.ctid = batch[quota]);
     END IF;
-    PERFORM age_slow_rows(floor, reach);
+    PERFORM age_slow_rows(floor, reach, me, token, live);
     locked := locked || batch;
 
     IF has_topics AND locked <> '{}' THEN
@@ -124,9 +127,10 @@ BEGIN
         batch := takeable;
         takeable := ARRAY(
             SELECT sized.tid FROM (
-                SELECT q.ctid AS tid, sum(q.size) OVER (ORDER BY q.seq) - q.size AS before
+                -- "+ 0", or the planner would walk the primary key to avoid a sort.
+                SELECT q.ctid AS tid, sum(q.size) OVER (ORDER BY q.seq + 0) - q.size AS before
                 FROM queue q WHERE q.ctid = ANY (batch)
-                ORDER BY q.seq LIMIT want + cardinality(probing)) sized
+                ORDER BY q.seq + 0 LIMIT want + cardinality(probing)) sized
             WHERE sized.before < byte_budget);
         more := more OR cardinality(takeable) < cardinality(batch);
     END IF;
@@ -158,9 +162,11 @@ BEGIN
         wake_at := next_change(me, floor);
     END IF;
     report := jsonb_build_object(
-        'bookmark', (bookmark || jsonb_build_object('contended', contended, 'parked', parked))::text,
+        'bookmark', (bookmark || jsonb_build_object(
+            'contended', contended, 'parked', parked, 'due_left', due_left, 'fresh_left', fresh_left
+        ))::text,
         'more', more, 'contended', contended, 'parked', parked, 'probe_wanted', probe_wanted,
-        'probes', probe_seqs,
+        'probes', probe_seqs, 'last_seq', last_seq,
         'wake_in', date_part('epoch', wake_at - clock_timestamp()));
     RETURN NEXT;
 END $$;

@@ -15,6 +15,8 @@ BEGIN
     PERFORM require_read_committed();
     -- The lock keeps pruning, and a second replay, away from these records.
     seqs := ARRAY(SELECT l.seq FROM log l WHERE l.id = ANY (ids) ORDER BY l.id FOR UPDATE);
+    seqs := seqs || ARRAY(SELECT seq_of(i, NULL) FROM unnest(ids) i
+                          WHERE (SELECT true FROM log l WHERE l.id = i) IS NULL);
     undelivered := ARRAY(
         SELECT q.seq FROM queue q
         WHERE q.seq = ANY (seqs) AND status_of(q.state, q.lease_until) <> 'progress'
@@ -59,7 +61,8 @@ BEGIN
     FOR delivered IN
         SELECT l.id FROM log l
         WHERE l.id = ANY (ids) AND (SELECT true FROM queue q WHERE q.seq = l.seq) IS NULL
-        ORDER BY l.created_at, l.seq
+        -- An expression, or the planner would walk the whole log to avoid a sort.
+        ORDER BY extract(epoch FROM l.created_at), l.seq
     LOOP
         WITH again AS (
             UPDATE log l SET seq = next_seq(), replay = l.replay + 1, skipped = false
