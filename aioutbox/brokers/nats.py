@@ -8,6 +8,7 @@ import re
 import time
 from collections.abc import Sequence
 from datetime import timedelta
+from itertools import starmap
 from typing import Any, TypeAlias
 
 from aioutbox import ConfigurationError, Delivery, PermanentError, TransientError
@@ -30,18 +31,14 @@ with needs_extra("nats"):
 
 __all__ = ["NatsBroker"]
 
-# Subject, payload, headers, and the size of the last two on the wire.
-_Message: TypeAlias = tuple[str, bytes, dict[str, str], int]
+# Subject, header block and payload.
+_Message: TypeAlias = tuple[str, bytes, bytes]
 
 # Subjects that start with "$" are the server's own API: one of them deletes a stream.
 _SUBJECT = re.compile(r"(?!\$)(?:(?![*>]\.)[^\x00-\x20\x7f.]+\.)*(?![*>]\Z)[^\x00-\x20\x7f.]+")
 # Older servers find their control headers anywhere in the header block, even inside a value.
 _RESERVED = _headers.reserved_names("nats-.*", "(?-i:.*Nats-.*|Status|KV-Operation)")
 _CONTROL_HEADER = re.compile(r"Nats-[A-Za-z-]{1,60}:")
-_FRAME_BYTES = len("NATS/1.0\r\n\r\n")
-_LINE_BYTES = len(": \r\n")
-_OWN_BYTES = _FRAME_BYTES + len(f"Nats-Msg-Id{_headers.ID}Content-Type") + 3 * _LINE_BYTES + 36
-_KEY_BYTES = len(_headers.KEY) + _LINE_BYTES
 _TOO_LARGE_CODES = {10054, 10097}
 # Spares parsing the usual answer.
 _PLAIN_ACK = re.compile(rb'\{"stream":"[^"]+", ?"seq":[1-9]\d*\}')
@@ -164,21 +161,16 @@ class NatsBroker(BatchingBroker[_Session, _Message]):
             )
         record_id = str(record.id)
         dedupe_id = _headers.dedupe_id(record) if record.replay else record_id
-        headers = {
-            "Nats-Msg-Id": dedupe_id,
-            _headers.ID: record_id,
-            "Content-Type": record.content_type,
-        }
-        size = len(payload) + _OWN_BYTES + len(dedupe_id) + _content_type_bytes(record.content_type)
+        lines = f"NATS/1.0\r\nNats-Msg-Id: {dedupe_id}\r\n{_headers.ID}: {record_id}\r\n"
+        lines += _content_type_line(record.content_type)
         if record.key is not None:
             key = _headers.percent_encoded(record.key).replace("Nats-", "Nats%2D")
-            headers[_headers.KEY] = key
-            size += _KEY_BYTES + len(key)
+            lines += f"{_headers.KEY}: {key}\r\n"
         if record.headers:
-            for name, value in _headers.user_headers(record.headers, _RESERVED).items():
-                size += _value_bytes(name, value) + len(name) + _LINE_BYTES
-                headers[name] = value
-        return topic, payload, headers, size
+            lines += "".join(
+                starmap(_line, _headers.user_headers(record.headers, _RESERVED).items())
+            )
+        return topic, f"{lines}\r\n".encode(), payload
 
     async def _connect(self) -> _Session:
         if self._borrowed is not None:
@@ -226,12 +218,13 @@ class NatsBroker(BatchingBroker[_Session, _Message]):
     async def _send(self, connection: _Session, batch: list[Send[_Message]]) -> None:
         client, waiting, progress = connection.client, connection.waiting, _Batch()
         limit = client.max_payload
-        replies = []
+        replies: list[str] = []
+        frames: list[bytes] = []
         try:
             for send in batch:
-                subject, payload, headers, size = send.message
-                # The client counts only the payload, and the server hangs up on the excess.
-                if size > limit:
+                subject, headers, payload = send.message
+                # The server hangs up on a message that is too large.
+                if (size := len(headers) + len(payload)) > limit:
                     send.fail(
                         too_large("NATS", f"{size:,} bytes with headers, max_payload {limit:,}")
                     )
@@ -241,7 +234,13 @@ class NatsBroker(BatchingBroker[_Session, _Message]):
                 replies.append(reply)
                 waiting[reply] = send, progress
                 progress.unanswered += 1
-                await client.publish(subject, payload, reply, headers)
+                command = f"HPUB {subject} {reply} {len(headers)} {size}\r\n"
+                frames += command.encode(), headers, payload, b"\r\n"
+            # Not `client.publish`, whose checks and framing take a quarter of a record's time.
+            if not client.is_connected:
+                raise ConnectionError("the client is not connected")
+            await client._send_command(b"".join(frames))
+            await client._flush_pending()
             # A full buffer makes the client wait, and there it swallows a cancellation.
             if (task := asyncio.current_task()) and task.cancelling():
                 raise asyncio.CancelledError
@@ -266,19 +265,19 @@ class NatsBroker(BatchingBroker[_Session, _Message]):
             await connection.client.close()
 
 
-def _value_bytes(name: str, value: str) -> int:
+def _line(name: str, value: str) -> str:
     _headers.check_line(name, value)
     if _CONTROL_HEADER.search(value):
         raise PermanentError(
             f"The value of header {name!r:.60} spells a NATS control header, which the server "
             "might obey. Encode the value, or move it into the payload."
         )
-    return len(value.strip().encode())
+    return f"{name}: {value.strip()}\r\n"
 
 
 @functools.lru_cache(maxsize=64)
-def _content_type_bytes(content_type: str) -> int:
-    return _value_bytes("Content-Type", content_type)
+def _content_type_line(content_type: str) -> str:
+    return _line("Content-Type", content_type)
 
 
 def _refusal(send: Send[_Message], data: bytes) -> PermanentError | TransientError | None:
