@@ -11,7 +11,7 @@ from aioutbox._errors import ConfigurationError
 from aioutbox._options import count
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, init=False)
 class Delivery:
     """A record's other fields, for a `publish` that has a parameter named `record`."""
 
@@ -24,6 +24,26 @@ class Delivery:
     """1 on the first try."""
     replay: int
     """How often the record was deliberately sent again after its delivery."""
+
+    def __init__(
+        self,
+        id: UUID,
+        key: str | None,
+        headers: Mapping[str, str],
+        content_type: str,
+        created_at: datetime,
+        attempt: int,
+        replay: int,
+    ) -> None:
+        # A frozen dataclass's own would take three times as long, for every publish.
+        fields = self.__dict__
+        fields["id"] = id
+        fields["key"] = key
+        fields["headers"] = headers
+        fields["content_type"] = content_type
+        fields["created_at"] = created_at
+        fields["attempt"] = attempt
+        fields["replay"] = replay
 
 
 class PayloadBroker(Protocol):
