@@ -7,8 +7,8 @@ from aioutbox._store.leases import Claimed
 
 _SHORTEST = 0.002
 # Under a stream of commits, a few ms between claims buys much larger batches.
-_PAUSE_PER_ROW = 0.0005
-_LONGEST_BUSY = 0.008
+_PAUSE_PER_ROW = 0.001
+_LONGEST_BUSY = 0.012
 # The silence after which a relay asks for the gate.
 _QUIET = 0.008
 _LONGEST_WITH_OPEN_WRITERS = 0.1
