@@ -175,11 +175,10 @@ class Publisher:
                 self._failures.failed(row, gate, self._as_error(failure, timeout), started, now)
                 now = monotonic()
                 continue
-            batch = ledger.open
-            batch.done.append(row)
+            ledger.open.done.append(row)
             if self._timed:
-                batch.starts.append(started)
-                batch.ends.append(now)
+                ledger.open.starts.append(started)
+                ledger.open.ends.append(now)
             gate.ok_at = broker.ok_at = now
             broker.ok_started = started
             if gate.ailing or broker.failures or broker.limit < broker.widest:

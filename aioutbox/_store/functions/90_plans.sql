@@ -2,18 +2,23 @@
 -- These are the entry points; the functions that they call inherit the settings.
 DO $$
 DECLARE
+    writing text[] := '{claim, settle, renew, set_status, set_paused, prune}';
+    reading text[] :=
+        '{find_records, describe_records, record_situation, backlog, failure_groups, throughput}';
     entry_point text;
 BEGIN
-    FOREACH entry_point IN ARRAY ARRAY['claim', 'settle', 'renew', 'set_status', 'set_paused', 'prune']
-    LOOP
-        EXECUTE 'ALTER FUNCTION ' || entry_point || $settings$
+    FOREACH entry_point IN ARRAY writing || reading LOOP
+        EXECUTE 'ALTER FUNCTION ' || entry_point || $all$
             SET search_path FROM CURRENT
             SET plan_cache_mode = force_generic_plan
             SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off
             SET enable_indexscan = on SET enable_tidscan = on SET enable_nestloop = on
-            SET enable_hashjoin = off SET enable_mergejoin = off SET enable_memoize = off
+            SET enable_incremental_sort = on SET enable_hashagg = on
             SET jit = off SET max_parallel_workers_per_gather = 0
-            SET work_mem = '64MB' SET lock_timeout = '3s'
-        $settings$;
+            SET work_mem = '64MB' SET extra_float_digits = 1
+        $all$ || CASE WHEN entry_point = ANY (writing) THEN $writing$
+            SET enable_hashjoin = off SET enable_mergejoin = off SET enable_memoize = off
+            SET lock_timeout = '3s'
+        $writing$ ELSE '' END;
     END LOOP;
 END $$;
