@@ -233,7 +233,7 @@ def _record_parts(record: StoredRecord) -> Iterator[Printable]:
         ("replays", record.replay),
         ("attempts", record.attempts),
         ("last error", record.last_error),
-        ("failed", spell_time(record.failed_at) if record.failed_at else None),
+        ("last failure", spell_time(record.failed_at) if record.failed_at else None),
         *(("header", f"{name}: {value}") for name, value in record.headers.items()),
         ("payload", f"{plural(record.size, 'byte')} of {record.content_type}"),
     ]

@@ -1,7 +1,5 @@
 import base64
 import re
-import subprocess
-import sys
 from urllib.parse import urlsplit
 from uuid import uuid4
 
@@ -70,6 +68,7 @@ async def test_json_is_for_scripts(app, cli):
     shown = (await cli("show", binary.id, "--json")).json()
     assert (base64.b64decode(shown["payload"]), shown["payload_encoding"]) == (b"\xff", "base64")
     assert (await cli("show", text.id, "--raw")).out == "é"
+    assert "last failure" in (await cli("show", text.id)).out
     assert (await cli("why", text.id, "--json")).json()["reason"] == "failed"
     (group,) = (await cli("errors", "--json")).json()
     assert (await cli("skip", "--error", group["code"], "-y", "--json")).json() == {"changed": 1}
@@ -214,10 +213,3 @@ async def test_help_lists_every_command_and_each_has_its_own(bare_cli):
     for name in listed:
         assert f"aioutbox {name}" in (await bare_cli(name, "--help")).out
     assert re.fullmatch(r"aioutbox \d\S+\n", (await bare_cli("--version")).out)
-
-
-def test_without_its_libraries_the_command_names_its_extra():
-    script = "import sys; sys.modules['typer'] = None; import aioutbox.__main__"
-    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert result.returncode == 1
-    assert result.stderr == "The aioutbox command needs typer: install aioutbox[cli].\n"

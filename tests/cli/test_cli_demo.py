@@ -9,6 +9,8 @@ from urllib.parse import urlsplit
 
 import httpx
 import pytest
+from aiohttp import web
+from aiohttp.test_utils import RawTestServer
 
 from aioutbox._cli import main
 from aioutbox._cli.demo.tally import Tally
@@ -100,6 +102,20 @@ async def test_the_demo_counts_what_a_real_broker_holds(spawn, kind):
                 assert await client.keys() == []
     tally = json.loads(demo.seen.splitlines()[-1])
     assert tally["delivered"] == tally["committed"] > 0
+
+
+async def test_the_demo_counts_what_a_webhook_acknowledges(spawn):
+    received = set()
+
+    async def receive(request):
+        received.add((await request.json())["number"])
+        return web.Response(status=204)
+
+    async with RawTestServer(receive) as server:
+        demo = await spawn("demo", "--seconds", 1, "--broker", server.make_url("/hook"), "--json")
+        assert await demo.end() == 0, demo.seen
+    tally = json.loads(demo.seen.splitlines()[-1])
+    assert tally["delivered"] == tally["committed"] == len(received) > 0
 
 
 async def test_a_broker_that_is_not_there_is_reported_without_its_password(spawn):

@@ -19,6 +19,8 @@ from aioutbox._cli.options import JsonOption, flag, option
 from aioutbox._cli.signals import run_until_signalled
 from aioutbox.testing import ThrowawayPostgres
 
+_NEXT = "Next: `aioutbox demo --dashboard`, or `--broker nats://...` with the nats extra."
+
 
 def demo(
     context: typer.Context,
@@ -51,7 +53,7 @@ def demo(
             if dashboard:
                 await _show_dashboard(story, screen, stack.enter_context(_without_password(dsn)))
             elif tallies[0].ok and not as_json:
-                screen.say("Next: `aioutbox demo --dashboard`, or `--broker nats://...`.", "dim")
+                screen.say(_NEXT, "dim")
 
     if dashboard:
         import aioutbox.dashboard  # noqa: F401 (a missing extra is reported before the wait)
