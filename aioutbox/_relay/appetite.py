@@ -10,7 +10,7 @@ from aioutbox._relay.settings import Settings
 MEMORY_BYTES = 64 * 1024 * 1024
 # The rest is kept for other topics when slow ones fill this much.
 _USUAL_BYTES = MEMORY_BYTES * 3 // 4
-_CLAIM_BYTES = 8 * 1024 * 1024
+_CLAIM_BYTES = 24 * 1024 * 1024
 # Rows in hand should last this long, or two claims' time if that is longer.
 _HORIZON = 0.03
 _RATE_MEMORY = 0.1

@@ -66,7 +66,7 @@ class Settler:
     def _is_full(self) -> bool:
         return (
             len(self._ledger.open) >= self._settings.batch_size / 2
-            or self._holdings.bytes > MEMORY_BYTES / 2
+            or self._holdings.bytes > MEMORY_BYTES / 4
         )
 
     async def _settle(self, batch: Batch) -> None:
