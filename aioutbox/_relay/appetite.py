@@ -13,7 +13,7 @@ _USUAL_BYTES = MEMORY_BYTES * 3 // 4
 _CLAIM_BYTES = 24 * 1024 * 1024
 # Rows in hand should last this long, or two claims' time if that is longer.
 _HORIZON = 0.03
-_RATE_MEMORY = 0.1
+_RATE_MEMORY = 0.03
 # Slots that idle this long beside waiting rows mean that a slow key or topic is in the way.
 PATIENCE = 0.05
 # Above this many records a second a backlog passes about as soon as it could be parked.
