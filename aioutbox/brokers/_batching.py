@@ -63,7 +63,7 @@ class Send(Generic[Message]):
 
 class BatchingBroker(ABC, Generic[Connection, Message]):
     _name: ClassVar[str]
-    _batch_size: ClassVar[int] = 128
+    _batch_size: ClassVar[int] = 256
     _max_batches: float = math.inf
     # Where the server drops repeats, sending again is safe and recovers a lost answer sooner.
     _server_deduplicates: ClassVar[bool] = False
@@ -129,19 +129,18 @@ class BatchingBroker(ABC, Generic[Connection, Message]):
             raise TransientError(
                 f"{type(self).__name__} was closed. Stop the outbox before its broker."
             )
-        loop = asyncio.get_running_loop()
         # A retry waits for the copy that is already on its way, so an outage piles none up.
         send = self._abandoned.pop(_identity(topic, record), None) if self._abandoned else None
         if send is not None and send.acknowledged:
             return
         if send is not None and send.in_flight:
-            send.waiter = loop.create_future()
+            send.waiter = asyncio.Future()
         else:
-            send = Send(self._encode(topic, payload, record), loop.create_future())
+            send = Send(self._encode(topic, payload, record), asyncio.Future())
             self._queue.append(send)
             if not self._dispatch_due:
                 self._dispatch_due = True
-                loop.call_soon(self._dispatch)
+                asyncio.get_running_loop().call_soon(self._dispatch)
         try:
             await send.waiter
         except asyncio.CancelledError:

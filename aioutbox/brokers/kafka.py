@@ -62,7 +62,6 @@ class KafkaBroker(BatchingBroker[AIOKafkaProducer, _Message]):
     """
 
     _name = "Kafka"
-    _batch_size = 256
 
     def __init__(
         self,

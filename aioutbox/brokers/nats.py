@@ -36,6 +36,7 @@ _Message: TypeAlias = tuple[str, bytes, bytes]
 
 # Subjects that start with "$" are the server's own API: one of them deletes a stream.
 _SUBJECT = re.compile(r"(?!\$)(?:(?![*>]\.)[^\x00-\x20\x7f.]+\.)*(?![*>]\Z)[^\x00-\x20\x7f.]+")
+_is_subject = functools.lru_cache(maxsize=1024)(_SUBJECT.fullmatch)
 # Older servers find their control headers anywhere in the header block, even inside a value.
 _RESERVED = _headers.reserved_names("nats-.*", "(?-i:.*Nats-.*|Status|KV-Operation)")
 _CONTROL_HEADER = re.compile(r"Nats-[A-Za-z-]{1,60}:")
@@ -154,7 +155,7 @@ class NatsBroker(BatchingBroker[_Session, _Message]):
         check_options(Client.connect, options)
 
     def _encode(self, topic: str, payload: bytes, record: Delivery) -> _Message:
-        if not _SUBJECT.fullmatch(topic):
+        if not _is_subject(topic):
             raise PermanentError(
                 "The topic is not a NATS subject that can be published. Use words joined by "
                 "dots, with no spaces, wildcards or leading '$'."

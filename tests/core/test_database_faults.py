@@ -33,11 +33,14 @@ async def app_on(dsn):
 @pytest.mark.parametrize("statement", [b".claim(", b".settle("])
 async def test_a_connection_that_drops_mid_statement_repeats_nothing(app, proxy, cut, statement):
     app.broker.script = lambda call: asyncio.sleep(0.001)
-    records = await app.write(*numbered(600, keys=5))
+    records = numbered(600, keys=5)
     await app.start(database=proxy.reroute(app.dsn), batch_size=20, lease=600, iteration_rate=600)
-    for done in (50, 200, 350):
-        await app.events.delivered(done)
-        await getattr(proxy, cut)(statement).wait()
+    await app.write(*records[:150])
+    for written in (150, 300, 450):
+        await app.events.delivered(written - 100)
+        sprung = getattr(proxy, cut)(statement)
+        await app.write(*records[written : written + 150])
+        await sprung.wait()
     await app.events.delivered(len(records))
     app.broker.assert_each_once_in_key_order(records)
     assert app.events.of(Trouble)
