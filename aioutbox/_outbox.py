@@ -9,7 +9,7 @@ from aioutbox._admin import Admin
 from aioutbox._broker import Broker, inspect_broker, is_router
 from aioutbox._errors import ConfigurationError
 from aioutbox._options import DEFAULT_SCHEMA, Duration, count, flag, seconds
-from aioutbox._relay.relay import STOP_OVERHEAD, Relay
+from aioutbox._relay.relay import Relay
 from aioutbox._relay.reporter import Logger, Reporter
 from aioutbox._relay.service import Health, Service
 from aioutbox._relay.settings import Settings
@@ -114,7 +114,7 @@ class Outbox:
     async def stop(self) -> None:
         """Let started publishes finish for up to `stop_timeout`, and hand back the rest."""
         if self._service is not None:
-            await self._service.stop(self._settings.stop_timeout + STOP_OVERHEAD)
+            await self._service.stop(self._settings.stop_timeout)
 
     async def run(self) -> None:
         """Run until cancelled or stopped, then stop gracefully."""
@@ -131,7 +131,7 @@ class Outbox:
         try:
             await drain.wait_until_ended()
         finally:
-            await drain.stop(self._settings.stop_timeout + STOP_OVERHEAD)
+            await drain.stop(self._settings.stop_timeout)
         return drain.result()
 
     def health(self) -> Health:

@@ -10,7 +10,7 @@ import tenacity
 
 from aioutbox._errors import DatabaseUnavailableError, SchemaError
 from aioutbox._redact import describe
-from aioutbox._relay.relay import Relay
+from aioutbox._relay.relay import STOP_OVERHEAD, Relay
 from aioutbox._relay.reporter import Reporter
 from aioutbox._retry import RetryPolicy
 from aioutbox._store.database import Database
@@ -79,7 +79,7 @@ class Service:
     async def wait_until_ended(self) -> None:
         await asyncio.wait([self._task])
 
-    async def stop(self, deadline: float) -> None:
+    async def stop(self, stop_timeout: float) -> None:
         """The stop goes on in the relay's task even if the caller is cancelled."""
         self.stopping = True
         if self.relay is not None:
@@ -89,7 +89,7 @@ class Service:
         if asyncio.current_task() is self._reporter.hook_task:
             return  # The stop waits for the hook that asked for it.
         with anyio.CancelScope(shield=True):
-            await asyncio.wait([self._task], timeout=deadline + _RESTART_DELAY)
+            await asyncio.wait([self._task], timeout=stop_timeout + STOP_OVERHEAD + _RESTART_DELAY)
         if not self.ended:
             self._reporter.log(logging.ERROR, "A publish ignores cancellation, and was left behind")
 

@@ -63,11 +63,11 @@ class Database:
         try:
             yield connection
         except BaseException as error:
+            wrong_server = isinstance(error, TimeoutError) or _sqlstate(error) == _READ_ONLY_SERVER
             # asyncpg would wait for the server to confirm a cancellation, for ever if it is silent.
-            if not isinstance(error, asyncpg.PostgresError):
+            if wrong_server or not isinstance(error, asyncpg.PostgresError):
                 terminate(connection)
-            if isinstance(error, TimeoutError) or _sqlstate(error) == _READ_ONLY_SERVER:
-                terminate(connection)
+            if wrong_server:
                 await self.source.distrust()
             raise
         finally:

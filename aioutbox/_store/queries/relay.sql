@@ -27,11 +27,11 @@ SET seen_at = excluded.seen_at, expires_at = excluded.expires_at, wakeups = excl
 -- name: leave
 -- The others may be asleep behind this relay's gate, or unaware of its retries.
 WITH gone AS (DELETE FROM {schema}.relay WHERE id = $1)
-SELECT pg_notify('aioutbox_' || {schema}.gate()::text, '');
+SELECT pg_notify({schema}.channel(), '');
 
 -- name: prepare_listener
 -- The timeout evicts a frozen relay that holds the gate.
-SELECT 'aioutbox_' || {schema}.gate()::text, set_config('idle_session_timeout', $1, false);
+SELECT {schema}.channel(), set_config('idle_session_timeout', $1, false);
 
 -- name: check_gate
 -- With $1, try to take it: 'taken', 'other' if another relay holds it, or 'writers' if silent
