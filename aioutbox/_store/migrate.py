@@ -2,6 +2,7 @@
 
 import asyncio
 from importlib.resources.abc import Traversable
+from itertools import chain
 from typing import Any
 
 import asyncpg
@@ -15,34 +16,39 @@ from aioutbox._store.sql import SQL_FILES, VERSION, statement
 _RENAMED = "AO003"
 
 
-def _read_folder(folder: Traversable) -> list[str]:
-    """The text of each entry, in order. One that is a folder is the text of its files."""
-    return [
-        "\n".join(_read_folder(entry)) if entry.is_dir() else entry.read_text("utf-8")
-        for entry in sorted(folder.iterdir(), key=lambda entry: entry.name)
-    ]
+def _entries(folder: Traversable) -> list[Traversable]:
+    return sorted(folder.iterdir(), key=lambda entry: entry.name)
+
+
+def _texts(entry: Traversable) -> list[str]:
+    """The text of a file, or of each file in a folder."""
+    return [file.read_text("utf-8") for file in (_entries(entry) if entry.is_dir() else [entry])]
 
 
 # Migrations run once each. Functions are stated in their current form and follow any migration.
-MIGRATIONS = _read_folder(SQL_FILES / "migrations")
+MIGRATIONS = [_texts(entry) for entry in _entries(SQL_FILES / "migrations")]
 
 
 def migration_sql(schema: str = DEFAULT_SCHEMA, *, from_version: int = 0) -> str:
-    """The SQL that brings a schema at `from_version` up to date. Run it in one transaction."""
+    """The SQL that brings a schema at `from_version` up to date. Run it in one transaction.
+
+    It changes nothing if it has been applied before, or the schema is a later one. From the
+    current version it only states the functions again.
+    """
     count("from_version", from_version, least=0, most=VERSION)
-    return _upgrade_sql(schema, from_version, create_schema=not from_version)
+    return script(schema, from_version, list(chain(*MIGRATIONS[from_version:])))
 
 
-def _upgrade_sql(schema: str, from_version: int, *, create_schema: bool) -> str:
-    steps = [
-        statement("begin_migration", schema),
-        *([statement("create_schema", schema)] if create_schema else []),
-        statement("check_starting_point", schema).replace("{from_version}", str(from_version)),
-        *MIGRATIONS[from_version:],
-        *_read_folder(SQL_FILES / "functions"),
-        statement("end_migration", schema),
-    ]
-    return "\n\n".join(steps) + "\n"
+def script(schema: str, from_version: int, table_steps: list[str]) -> str:
+    """The SQL that runs these steps and states the functions, if the schema is at that version."""
+    # One EXECUTE for each file, because PostgreSQL quotes the whole of a failed one in its error.
+    steps = "\n\n".join(
+        f"EXECUTE $step$\n{step}$step$;"
+        for step in (*table_steps, *_texts(SQL_FILES / "functions"))
+    )
+    block = statement("apply_steps", schema).format(from_version=from_version, steps=steps)
+    begin, end = statement("begin_migration", schema), statement("end_migration", schema)
+    return f"{begin}\n\n{block}\n\n{end}\n"
 
 
 async def installed_version(database: Database) -> int:
@@ -93,20 +99,18 @@ async def _renamed(database: Database) -> str | None:
 async def _upgrade(database: Database, connection: Connection, *, restate_functions: bool) -> bool:
     schema = database.schema
 
-    async def fetch(name: str, *args: object) -> Any:
-        return (await connection.fetch(statement(name, schema), *args, timeout=MAX_TIMEOUT))[0]
+    async def value(name: str, *args: object) -> Any:
+        return (await connection.fetch(statement(name, schema), *args, timeout=MAX_TIMEOUT))[0][0]
 
     failure = f"The schema {schema!r} was not migrated, and nothing changed"
     try:
         async with asyncio.timeout(MAX_TIMEOUT), database.transaction(connection):
             await connection.execute(statement("begin_migration", schema), timeout=MAX_TIMEOUT)
             # Asked again: another process may have migrated while this one waited for the lock.
-            installed, schema_exists = await fetch("is_installed", schema)
-            version: int = (await fetch("schema_version"))[0] if installed else 0
+            version = await value("schema_version") if await value("is_installed", schema) else 0
             if version > VERSION or (version == VERSION and not restate_functions):
                 return False
-            # Even IF NOT EXISTS needs the right to create schemas.
-            sql = _upgrade_sql(schema, version, create_schema=not schema_exists)
+            sql = migration_sql(schema, from_version=version)
             await connection.execute(sql, timeout=MAX_TIMEOUT)
     except asyncpg.LockNotAvailableError as error:
         raise SchemaError(

@@ -74,7 +74,7 @@ def _own_tables() -> set[str]:
     """From the migrations and not the catalog, because the schema may hold a user's tables too."""
     tables: set[str] = set()
     for verb, name in re.findall(
-        r"(?m)^(CREATE|DROP) (?:UNLOGGED )?TABLE (\w+)", "".join(MIGRATIONS)
+        r"(?m)^(CREATE|DROP) (?:UNLOGGED )?TABLE (\w+)", "".join(map("".join, MIGRATIONS))
     ):
         (tables.add if verb == "CREATE" else tables.remove)(name)
     return tables

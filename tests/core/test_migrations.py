@@ -3,19 +3,27 @@ import asyncio
 import asyncpg
 import pytest
 
-from aioutbox import Outbox, Record, SchemaError, Status, migration_sql
+from aioutbox import Outbox, Record, SchemaError, Status, Writer, migration_sql
 from aioutbox._store import migrate, sql
 from aioutbox.events import Trouble
 from tests.support.harness import ScriptedBroker
+from tests.support.own_server import app_on
+from tests.upgrade import version_1
 
 VERSION = migrate.VERSION
+# Any DDL gives the row of its object a new xmin.
+CATALOG_ROWS = """
+SELECT oid, xmin::text FROM pg_proc WHERE pronamespace = 'aioutbox'::regnamespace
+UNION ALL SELECT oid, xmin::text FROM pg_class WHERE relnamespace = 'aioutbox'::regnamespace
+ORDER BY 1
+"""
 
 
 @pytest.fixture
 def next_release(monkeypatch):
     def install():
         upgrade = "ALTER TABLE queue ADD COLUMN added integer;"
-        monkeypatch.setattr(migrate, "MIGRATIONS", [*migrate.MIGRATIONS, upgrade])
+        monkeypatch.setattr(migrate, "MIGRATIONS", [*migrate.MIGRATIONS, [upgrade]])
         monkeypatch.setattr(migrate, "VERSION", VERSION + 1)
         monkeypatch.setattr(sql, "VERSION", VERSION + 1)
         sql.statement.cache_clear()
@@ -99,16 +107,48 @@ async def test_a_later_schema_that_does_not_is_refused_by_running_relays_too(app
         await app.outbox().start()
 
 
-@pytest.mark.parametrize("from_version", [0, 1])
-async def test_generated_sql_refuses_another_version_than_it_starts_from(app, from_version):
-    with pytest.raises(asyncpg.RaiseError, match=f"is at version {VERSION}"):
-        await app.pool.execute(migration_sql(from_version=from_version))
+@pytest.mark.parametrize("from_version", range(VERSION))
+async def test_generated_sql_that_is_applied_again_changes_nothing(app, from_version):
+    await app.write(Record("t", 1))
+    before = await app.pool.fetch(CATALOG_ROWS)
+    await app.pool.execute(migration_sql(from_version=from_version))
+    assert await app.pool.fetch(CATALOG_ROWS) == before
+    assert await app.outbox(migrate=False).drain() == 1
 
 
-async def test_generated_sql_does_not_put_old_functions_into_a_later_schema(app):
-    await pretend_a_later_schema(app, oldest_served=VERSION)
-    with pytest.raises(asyncpg.RaiseError, match=f"is at version {VERSION + 1}"):
-        await app.pool.execute(migration_sql(from_version=VERSION))
+@pytest.mark.parametrize("from_version", range(VERSION + 1))
+async def test_generated_sql_leaves_a_later_schema_alone(app, from_version):
+    await pretend_a_later_schema(app, oldest_served=VERSION + 1)
+    before = await app.pool.fetch(CATALOG_ROWS)
+    await app.pool.execute(migration_sql(from_version=from_version))
+    assert await app.pool.fetch(CATALOG_ROWS) == before
+
+
+async def test_generated_sql_from_the_current_version_states_the_functions_again(app):
+    await app.pool.execute("ALTER SCHEMA aioutbox RENAME TO renamed")
+    await app.pool.execute(migration_sql("renamed", from_version=VERSION))
+    await app.pool.execute("SELECT renamed.write('t', 'x')")
+    assert await app.outbox(schema="renamed", migrate=False).drain() == 1
+
+
+@pytest.mark.parametrize(("installed", "from_version"), [(0, 1), (0, VERSION), (1, 0), (1, 2)])
+async def test_generated_sql_refuses_an_older_schema_that_it_does_not_start_from(
+    empty_dsn, installed, from_version
+):
+    async with app_on(empty_dsn, migrate=False) as app:
+        if installed:
+            await app.pool.execute(version_1.SCHEMA)
+        with pytest.raises(asyncpg.RaiseError, match=f"is at version {installed}"):
+            await app.pool.execute(migration_sql(from_version=from_version))
+
+
+@pytest.mark.parametrize("schema", ["$migration$", "$step$ {steps}", 'it\'s "{version}"'])
+async def test_no_schema_name_ends_the_quotes_of_generated_sql(app, schema):
+    for _ in range(2):
+        await app.pool.execute(migration_sql(schema))
+    async with app.pool.acquire() as conn, conn.transaction():
+        await Writer(schema=schema).write(conn, Record("t", 1))
+    assert await app.outbox(schema=schema, migrate=False).drain() == 1
 
 
 async def test_generated_sql_leaves_the_settings_of_its_transaction_alone(app):

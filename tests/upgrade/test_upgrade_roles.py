@@ -23,6 +23,7 @@ async def role(app):
         await app.pool.execute(f"CREATE ROLE {prefix}_{job} LOGIN PASSWORD '{url.password}'")
         dsn = url.set(username=f"{prefix}_{job}").render_as_string(False)
         pools[job] = await asyncpg.create_pool(dsn, min_size=0)
+    await app.pool.execute(version_1.SCHEMA)
     await app.pool.execute(version_1.GRANTS.format(prefix=prefix))
     await app.pool.execute(migration_sql(from_version=1))
     yield SimpleNamespace(**pools)

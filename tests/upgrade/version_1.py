@@ -1,9 +1,13 @@
-"""Schema version 1, and the statements that release 0.1.0 sends to it."""
+"""Schema version 1, and the statements by which release 0.1.0 filled it."""
 
 import json
-from operator import itemgetter
+from datetime import timedelta
 from pathlib import Path
-from uuid import UUID, uuid4
+from types import SimpleNamespace
+from uuid import uuid4
+
+from aioutbox import Record
+from tests.support.harness import numbered
 
 SCHEMA = Path(__file__).with_suffix(".sql").read_text("utf-8")
 
@@ -31,39 +35,14 @@ GRANT USAGE ON SEQUENCE aioutbox.queue_seq TO {prefix}_operator;
 GRANT SELECT, INSERT, UPDATE, DELETE ON aioutbox.inbox TO {prefix}_consumer;
 """
 
-_WRITE_INLINE = """
-WITH logged AS (
-    INSERT INTO aioutbox.log (seq, id, topic, key, content_type, headers, payload)
-    VALUES (aioutbox.next_seq(), $1::text::uuid, $2, $3, $4, $5::text::json, $6)
-    ON CONFLICT DO NOTHING
-    RETURNING seq, id, topic, aioutbox.key_hash(key), aioutbox.record_size(payload, headers::text)
-)
-INSERT INTO aioutbox.queue (seq, id, topic, key_hash, size)
-SELECT * FROM logged WHERE aioutbox.wake() IS NOT NULL
-"""
-
-
-def _columns(record):
-    headers = json.dumps(dict(record.headers)) if record.headers else None
-    return str(record.id), record.topic, record.key, record.content_type, headers, record.payload
-
-
-async def write_inline(conn, record):
-    await conn.execute(_WRITE_INLINE, *_columns(record))
-
 
 async def write_one(conn, record):
     due = record.deliver_at and f"+{record.deliver_at.total_seconds():f}"
-    await conn.execute("SELECT aioutbox.write_one($1,$2,$3,$4,$5,$6,$7)", *_columns(record), due)
-
-
-async def write_batch(conn, record):
-    """Of one record, which has a key."""
-    id, topic, key, content_type, headers, payload = _columns(record)
+    headers = json.dumps(dict(record.headers)) if record.headers else None
     await conn.execute(
-        "SELECT aioutbox.write_batch($1, $2, $3, $4, $5, $6, $7, $8, $9, $10)",
-        *(None, f"{{{id}}}", "\x1f", topic, key, content_type, headers or ""),
-        *("{1}", f"{{{len(payload)}}}", payload),
+        "SELECT aioutbox.write_one($1, $2, $3, $4, $5, $6, $7)",
+        *(str(record.id), record.topic, record.key, record.content_type, headers),
+        *(record.payload, due),
     )
 
 
@@ -77,16 +56,11 @@ async def accept(conn, consumer):
 
 
 class OldRelay:
-    def __init__(self, pool, number=7):
+    def __init__(self, pool):
         self._pool = pool
-        self._number = number
+        self._number = 7
         self._token = 0
         self._held = {}
-
-    @property
-    def held(self):
-        """The ids, in their order."""
-        return [UUID(bytes=row["id"]) for row in sorted(self._held.values(), key=itemgetter("seq"))]
 
     async def claim(self, lease=600.0):
         """Returns how many records it took."""
@@ -98,13 +72,6 @@ class OldRelay:
         )
         self._held |= {row["id"]: row for row in rows}
         return len(rows)
-
-    async def renew(self):
-        rows = self._held.values()
-        await self._pool.fetch(
-            "SELECT * FROM aioutbox.renew($1, $2, $3, $4)",
-            *(self._number, [row["seq"] for row in rows], [row["claim"] for row in rows], 600.0),
-        )
 
     async def acknowledge(self, record):
         row = self._held.pop(record.id.bytes)
@@ -125,3 +92,55 @@ class OldRelay:
             "SELECT aioutbox.settle($1, $2, $3, $4, $5)",
             *(self._number, done, claims, json.dumps(returned), json.dumps(verdicts)),
         )
+
+
+async def fill(pool):
+    """Each group has one key, and its first record is in the state that names it."""
+    relay = OldRelay(pool)
+
+    async def write(*records):
+        for record in records:
+            await write_one(pool, record)
+        return records
+
+    async def line(topic, count=3):
+        return await write(*numbered(count, topic, keys=1))
+
+    async def operate(verb, record):
+        assert await pool.fetchval("SELECT aioutbox.set_status($1, $2, NULL)", verb, [record.id])
+
+    had = SimpleNamespace()
+    had.done, had.replayed = await line("done", 2), await line("replayed", 1)
+    await relay.claim()
+    for record in (*had.done, *had.replayed):
+        await relay.acknowledge(record)
+    had.skipped = await line("skipped", 1)
+    await operate("skip", had.skipped[0])
+
+    had.failed, had.retrying = await line("failed", 1), await line("retrying", 1)
+    await relay.claim()
+    await relay.give_back(had.failed[0], "failed", error="too large")
+    await relay.give_back(had.retrying[0], "due", wait=3600, error="timed out")
+    had.failed += await write(*numbered(2, "failed", keys=1, start=1))
+    had.retrying += await write(*numbered(2, "retrying", keys=1, start=1))
+
+    await pool.execute("SELECT aioutbox.set_paused('paused', true)")
+    await relay.mark_down("down")
+    had.paused, had.down = await line("paused"), await line("down")
+    # Its key spans two topics, so this waits for the pause as well.
+    had.paused += await write(Record("open", 3, key="paused-0"))
+    assert await relay.claim() == 0
+
+    had.leased = await line("leased", 2)
+    assert await relay.claim(lease=0.5) == 2
+    had.leased += await write(Record("leased", 2, key="leased-0"))
+
+    had.scheduled = await write(Record("scheduled", 0, deliver_at=timedelta(days=1)))
+    had.due = await write(Record("due", 0, deliver_at=timedelta(milliseconds=1)))
+    had.fresh = await line("fresh")
+    had.fresh += await write(Record("fresh", bytes(range(256)), headers={"trace": "é"}))
+    await operate("requeue", had.replayed[0])
+
+    states = await pool.fetchval("SELECT array_agg(DISTINCT state::text) FROM aioutbox.queue")
+    assert states == ["behind", "due", "failed", "fresh", "held"]
+    return had

@@ -1,4 +1,4 @@
-"""The Alembic recipe and the grants, as documented, under unprivileged roles."""
+"""The documented recipes and grants, under unprivileged roles."""
 
 import asyncio
 import os
@@ -22,10 +22,11 @@ from aioutbox import (
     ThrottledError,
     Writer,
     events,
+    migration_sql,
 )
 from aioutbox.testing import MemoryBroker
 from tests.support.harness import Events, numbered
-from tests.writing.pages import code_blocks
+from tests.writing.pages import code_block, code_blocks
 
 ROLES = ["owner", "writer", "canceller", "relay", "viewer", "operator", "consumer"]
 PAGE = "docs/migrations.md"
@@ -108,8 +109,50 @@ def test_alembic_builds_the_same_schema(outbox_postgres, outbox_dsn, dsn_of, tmp
     else:
         alembic("upgrade", "head")
     assert definitions(owner) == definitions(outbox_dsn) != []
+    alembic("stamp", "base")
+    alembic("upgrade", "head")
+    assert definitions(owner) == definitions(outbox_dsn)
     alembic("downgrade", "base")
     assert definitions(owner) == []
+
+
+def test_psql_can_apply_it_twice(outbox_postgres, outbox_dsn, dsn_of, tmp_path):
+    for _ in range(2):
+        run_shell_recipe(outbox_postgres, dsn_of("owner"), tmp_path, lines=2)
+        assert definitions(dsn_of("owner")) == definitions(outbox_dsn)
+
+
+def test_psql_without_a_transaction_creates_nothing(outbox_postgres, dsn_of):
+    command = [outbox_postgres.bin_dir / "psql", dsn_of("owner")]
+    result = subprocess.run(command, input=migration_sql(), capture_output=True, text=True)
+    assert "Run this SQL in one transaction" in result.stderr
+    with psycopg.connect(dsn_of("owner")) as conn:
+        assert conn.execute("SELECT FROM pg_proc WHERE proname = 'write_one'").fetchall() == []
+
+
+def test_django_can_apply_it_once_for_each_tenants_schema(outbox_dsn, dsn_of, tmp_path):
+    owner = dsn_of("owner")
+    options = psycopg.conninfo.conninfo_to_dict(owner)
+    database = {"ENGINE": "django.db.backends.postgresql", "NAME": options.pop("dbname")}
+    databases = {
+        tenant: database | {"OPTIONS": options | {"options": f"-c search_path={tenant}"}}
+        for tenant in ("default", "acme")
+    }
+    (tmp_path / "shop/migrations").mkdir(parents=True)
+    for name, text in {
+        "settings.py": f"INSTALLED_APPS = ['shop']\nDATABASES = {databases}",
+        "shop/migrations/__init__.py": "",
+        "shop/migrations/0001_outbox.py": code_block(PAGE, "RunSQL"),
+        "shop/migrations/aioutbox_1.sql": migration_sql(),
+    }.items():
+        (tmp_path / name).write_text(text, "utf-8")
+    for tenant in databases:
+        with psycopg.connect(owner) as conn:
+            conn.execute(f'CREATE SCHEMA "{tenant}"')
+        command = [sys.executable, "-m", "django", "migrate", "--settings=settings"]
+        output = subprocess.check_output([*command, "--database", tenant], cwd=tmp_path, text=True)
+        assert "Applying shop.0001_outbox... OK" in output
+        assert definitions(owner) == definitions(outbox_dsn)
 
 
 @pytest.fixture

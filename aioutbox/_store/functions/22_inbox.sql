@@ -1,4 +1,4 @@
--- A retention is in seconds, and Infinity keeps all. Release 0.1.0 passes NULL for "do not prune".
+-- A retention is in seconds, and Infinity keeps all.
 
 -- Forgets up to `most` (NULL: all) of a consumer's ids that are older than its longest retention.
 CREATE OR REPLACE FUNCTION inbox_prune(
@@ -10,7 +10,7 @@ DECLARE
         retention, (SELECT max(r.seconds) FROM inbox_retention r WHERE r.consumer = consumer_name));
     pruned integer;
 BEGIN
-    IF retention IS NULL OR longest = 'Infinity' THEN
+    IF longest = 'Infinity' THEN
         RETURN 0;
     END IF;
     DELETE FROM inbox WHERE ctid = ANY (ARRAY(
@@ -45,9 +45,6 @@ DECLARE
 BEGIN
     INSERT INTO inbox (consumer, id) VALUES (consumer_name, record_id::uuid) ON CONFLICT DO NOTHING;
     GET DIAGNOSTICS accepted = ROW_COUNT;
-    IF retention IS NULL THEN
-        RETURN accepted;
-    END IF;
     IF NOT EXISTS (
         SELECT FROM inbox_retention WHERE consumer = consumer_name AND seconds >= retention
     ) THEN

@@ -10,12 +10,12 @@ SELECT pg_advisory_xact_lock(
     1634299766, hashtext((parse_ident(current_setting('search_path'), false))[1]));
 SET LOCAL lock_timeout = '2s';
 
--- name: create_schema
-CREATE SCHEMA IF NOT EXISTS {schema};
-
--- name: check_starting_point
-DO $$
+-- name: apply_steps
+-- Only a block can skip statements. It reads the schema's name from the search_path, because a name
+-- that was spelled here could end the block's quotes.
+DO $migration$
 DECLARE
+    home text := quote_ident((parse_ident(current_setting('search_path'), false))[1]);
     installed integer := 0;
 BEGIN
     IF coalesce(current_setting('aioutbox.lock_timeout', true), '') = '' THEN
@@ -25,20 +25,29 @@ BEGIN
         installed := schema_version();
     END IF;
     IF installed <> {from_version} THEN
+        IF installed >= {version} THEN
+            RETURN;
+        END IF;
         RAISE 'This SQL starts from version {from_version}, but the schema is at version %. '
             'Generate it again from that version.', installed;
     END IF;
-END $$;
+    -- Even IF NOT EXISTS needs the right to create schemas.
+    IF to_regnamespace(home) IS NULL THEN
+        EXECUTE 'CREATE SCHEMA ' || home;
+    END IF;
+
+{steps}
+
+    CREATE OR REPLACE FUNCTION schema_version() RETURNS integer LANGUAGE sql RETURN {version};
+END $migration$;
 
 -- name: end_migration
-CREATE OR REPLACE FUNCTION schema_version() RETURNS integer LANGUAGE sql RETURN {version};
 SELECT set_config('search_path', current_setting('aioutbox.search_path'), true),
        set_config('lock_timeout', current_setting('aioutbox.lock_timeout'), true);
 
 -- name: is_installed
 SELECT EXISTS (SELECT FROM pg_proc p JOIN pg_namespace n ON n.oid = p.pronamespace
-               WHERE n.nspname = $1 AND p.proname = 'schema_version'),
-       EXISTS (SELECT FROM pg_namespace n WHERE n.nspname = $1);
+               WHERE n.nspname = $1 AND p.proname = 'schema_version');
 
 -- name: schema_version
 SELECT {schema}.schema_version();

@@ -1,5 +1,4 @@
--- Version 1's functions that are gone or take other arguments now. A process of release 0.1.0 that
--- calls one fails, instead of going on unchecked.
+-- Version 1's functions that are gone or take other arguments.
 DO $$
 BEGIN
     -- A new schema has none, and would get a notice for each.

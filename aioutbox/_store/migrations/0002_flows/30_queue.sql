@@ -34,10 +34,11 @@ ALTER TABLE queue
         OR state <> 'fresh' AND ready_at <= now(),
     -- The claim that holds the row. It is in no index, so a claim is a HOT update.
     ALTER claim TYPE bigint USING NULL;
-UPDATE queue q SET replay = l.replay FROM log l WHERE l.id = q.id AND l.replay > 0;
 ALTER TABLE queue
     ALTER turn SET NOT NULL, ALTER subscription DROP DEFAULT, ALTER state SET DEFAULT 'fresh',
     ADD PRIMARY KEY (subscription, seq);
+-- A table that a publication covers can be updated only while it has a primary key.
+UPDATE queue q SET replay = l.replay FROM log l WHERE l.id = q.id AND l.replay > 0;
 DROP TYPE queue_state;
 -- The condition is always true. It keeps statements that say nothing of the topic off this index:
 -- while the queue is small, the planner would take it for any that names a subscription.
