@@ -4,6 +4,7 @@ from datetime import timedelta
 from typing import TypeAlias
 
 from aioutbox._errors import ConfigurationError
+from aioutbox._redact import without_credentials
 
 Duration: TypeAlias = float | timedelta
 
@@ -48,7 +49,9 @@ def rate(name: str, value: object) -> float:
 
 def flag(name: str, value: object) -> bool:
     if not isinstance(value, bool):
-        raise ConfigurationError(f"{name}={value!r} is not a flag. Pass True or False.")
+        # `listen` also takes a URL, which may come as bytes or as another library's object.
+        shown = without_credentials(repr(value))
+        raise ConfigurationError(f"{name}={shown} is not a flag. Pass True or False.")
     return value
 
 

@@ -21,7 +21,7 @@ import asyncpg
 from aioutbox._errors import ConfigurationError, DatabaseUnavailableError
 from aioutbox._redact import describe
 from aioutbox._store.backoff import Backoff
-from aioutbox._store.dsn import Address, Host, read_url
+from aioutbox._store.dsn import ENCODING_ADVICE, Address, Host, read_url
 from aioutbox._store.sql import template
 from aioutbox._transient import is_transient
 
@@ -221,6 +221,20 @@ class OwnConnections:
             pool.terminate()
 
     async def _connect(self, *_args: object, **_options: object) -> "asyncpg.Connection[Any]":
+        try:
+            return await self._connect_to_any_host()
+        except Exception as error:
+            if not self._address.may_be_misread:
+                raise
+            kind = DatabaseUnavailableError if is_transient(error) else ConfigurationError
+            cause = type(error).__name__
+        # Raised out here, so that it is not chained to the error that may quote the password.
+        raise kind(
+            f"Cannot connect to PostgreSQL ({cause}). {self._name} has an '@' after its host, so "
+            f"the details may quote its password. Write that '@' as %40, or {ENCODING_ADVICE}."
+        )
+
+    async def _connect_to_any_host(self) -> "asyncpg.Connection[Any]":
         # One host at a time: asyncpg would spend its whole timeout on a silent first host.
         failures: list[tuple[Host, Exception]] = []
         for host in list(self._hosts):

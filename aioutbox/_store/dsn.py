@@ -4,16 +4,24 @@ import os
 import re
 import ssl
 from dataclasses import dataclass
-from urllib.parse import parse_qsl, unquote, urlencode
+from urllib.parse import unquote, urlencode
 
 from aioutbox._errors import ConfigurationError
 
 _URL = re.compile(
-    r"postgres(?:ql)?(?:\+\w+)?://(?:(?P<user>[^/?]*)@)?(?P<hosts>[^/?]*)"
-    r"(?P<path>/[^?]*)?(?:\?(?P<query>.*))?",
-    re.IGNORECASE,
+    r"""postgres(?:ql)?(?:\+\w+)?://
+    (?:
+        (?![^/@]*\?(?:[^/@]*&)?(?:user|\w*password)=)  # An '@' in ?user=me@corp ends no login.
+        (?P<login>[^/@]*(?:@[^/?@]*)*)@  # libpq stops at the first '@'. Ours may hold more.
+    )?
+    (?P<hosts>[^/?]*)
+    (?P<tail>(?:/(?P<dbname>[^?]*))?(?:\?(?P<query>.*))?)""",
+    re.IGNORECASE | re.DOTALL | re.VERBOSE,
 )
-_HOST = re.compile(r"(\[[^\]]+\]|[^:]*)(?::(\d{0,5}))?")
+_HOST = re.compile(r"(?:\[(?P<ipv6>[^\]]+)\]|(?P<name>[^:\[][^:]*|))(?::(?P<port>[0-9]*))?")
+# An '@' in the database's name, or one in the query that a host and a path seem to follow.
+_LATE_LOGIN_END = re.compile(r"^[^?]*@|@[^/?&=]*/")
+ENCODING_ADVICE = "percent-encode any '/', '?', '@' or '%' in the password"
 _LONGEST_CONNECT_TIMEOUT = 60.0
 
 # asyncpg sends any option that it does not know to the server, as a setting. These tune another
@@ -47,6 +55,8 @@ _VARIABLES = {
     "sslcertmode": "PGSSLCERTMODE",
     "sslcrldir": "PGSSLCRLDIR",
 }
+# The first of each pair counts only if the second is left out.
+_FALLBACKS = {"fallback_application_name": "application_name", "database": "dbname"}
 _WEAKEST_FIRST = ("disable", "allow", "prefer", "require", "verify-ca", "verify-full")
 _OTHER_SPELLINGS = {
     "true": "require",
@@ -72,64 +82,96 @@ class Host:
 class Address:
     hosts: tuple[Host, ...]
     dsn: str
-    """The rest of the URL, in asyncpg's form."""
+    """The rest of the URL for asyncpg. All is in the query, where it cannot be misread."""
     connect_timeout: float | None
     """For each host."""
     needs_primary: bool
+    may_be_misread: bool
+    """A password with a bare '/' ends early, and its pieces pass for a host, a port or a database.
+    If this URL looks like that, errors must name none of its parts."""
 
 
 class _Refusal(Exception):
     """The rest of a sentence that starts with the URL's name."""
 
 
+_MALFORMED = (
+    "is not a PostgreSQL URL. Write it as postgresql://user:password@host:5432/db?option=value, "
+    f"and {ENCODING_ADVICE}"
+)
+
+
 def read_url(name: str, url: str) -> Address:
-    try:
-        return _read(url.strip())
-    except _Refusal as refusal:
-        raise ConfigurationError(f"{name} {refusal}.") from None
+    match = _URL.fullmatch(url.strip())
+    problem = _MALFORMED
+    if match is not None:
+        may_be_misread = _LATE_LOGIN_END.search(match["tail"]) is not None
+        try:
+            return _read(match, may_be_misread)
+        except _Refusal as refusal:
+            if not may_be_misread:
+                problem = str(refusal)
+    raise ConfigurationError(f"{name} {problem}.")
 
 
-def _read(url: str) -> Address:
-    match = _URL.fullmatch(url)
-    if match is None or not all(map(_HOST.fullmatch, match["hosts"].split(","))):
-        raise _Refusal(
-            "is not a PostgreSQL URL. Write it as postgresql://user:password@host:5432/db, "
-            "with any '/', '?' or '%' in the password percent-encoded"
-        )
-    user = match["user"].replace("@", "%40").replace("#", "%23") + "@" if match["user"] else ""
-    if user.endswith(":***@"):
-        raise _Refusal("has *** for its password, as str(engine.url) does. Pass engine.url itself")
-    pairs = [(option.lower(), value) for option, value in parse_qsl(match["query"] or "")]
-    options = {option: value for option, value in pairs if not _IGNORED.fullmatch(option)}
+def _read(url: re.Match[str], may_be_misread: bool) -> Address:
+    options = _options_in(url)
     for option, variable in _VARIABLES.items():
         if value := os.environ.get(variable):
             options.setdefault(option, value)
-    # SQLAlchemy repeats these two, where libpq has lists.
-    for option in options.keys() & {"host", "port"}:
-        options[option] = ",".join(value for each, value in pairs if each == option)
-
-    hosts = _take_hosts(match["hosts"], options)
+    hosts = _take_hosts(url["hosts"], options)
+    options = {option: value for option, value in options.items() if value}
     timeout = _take_connect_timeout(options)
     needs_primary = _take_target(options) or len(hosts) > 1
     _settle_tls(options)
     _replace_channel_binding(options, hosts)
     _refuse_unmet(options)
-    if fallback := options.pop("fallback_application_name", None):
-        options.setdefault("application_name", fallback)
-    tail = (match["path"] or "") + (f"?{urlencode(options)}" if options else "")
-    return Address(tuple(hosts), f"postgresql://{user}{tail}", timeout, needs_primary)
+    for fallback, option in _FALLBACKS.items():
+        if value := options.pop(fallback, None):
+            options.setdefault(option, value)
+    dsn = f"postgresql://?{urlencode(options)}"
+    return Address(tuple(hosts), dsn, timeout, needs_primary, may_be_misread)
+
+
+def _options_in(url: re.Match[str]) -> dict[str, str]:
+    """As in libpq, the query overrides what stands before it, even with an empty value."""
+    user, _, password = (url["login"] or "").partition(":")
+    if password == "***":
+        raise _Refusal("has *** for its password, as str(engine.url) does. Pass engine.url itself")
+    before_query = {"user": user, "password": password, "dbname": url["dbname"] or ""}
+    options = {option: _decoded(value) for option, value in before_query.items()}
+    for pair in filter(None, (url["query"] or "").replace("+", " ").split("&")):
+        if "=" not in pair:
+            raise _Refusal(_MALFORMED)
+        option, value = map(_decoded, pair.split("=", 1))
+        option = option.lower()
+        if _IGNORED.fullmatch(option) or (_DEMANDS.fullmatch(option) and not value):
+            continue
+        # SQLAlchemy repeats these two, where libpq has lists.
+        repeated = option in ("host", "port") and option in options
+        options[option] = f"{options[option]},{value}" if repeated else value
+    return options
+
+
+def _decoded(text: str) -> str:
+    decoded = unquote(text, errors="surrogateescape")
+    if re.search(r"[\0\ud800-\udfff]", decoded):
+        raise _Refusal(f"holds a zero byte or text that is not UTF-8, so {ENCODING_ADVICE}")
+    return decoded
 
 
 def _take_hosts(authority: str, options: dict[str, str]) -> list[Host]:
     """As in libpq, the query overrides what stands before the path."""
-    before_path = [_host_and_port(each) for each in authority.split(",")]
-    named = [(unquote(host), port) for host, port in before_path]
-    listed = options.pop("host", "")
-    if not (listed or named[0][0] or "service" in options) and "," in os.environ.get("PGHOST", ""):
+    before_path = [_host_before_path(each) for each in authority.split(",")]
+    names = [name for name, _ in before_path]
+    ports = options.pop("port", ",".join(port for _, port in before_path))
+    listed = options.pop("host", None)
+    has_no_host = not (names[0] if listed is None else listed) and "service" not in options
+    if has_no_host and "," in os.environ.get("PGHOST", ""):
         listed = os.environ["PGHOST"]
-    if listed:
-        named = [_host_and_port(each.strip()) for each in listed.split(",")]
-    ports = options.pop("port", "") or ",".join(port for _, port in before_path)
+    named = [(name, "") for name in names]
+    if listed is not None:
+        named = [_listed_host(each.strip()) for each in listed.split(",")]
     if not ports and len(named) > 1:
         ports = os.environ.get("PGPORT", "")
     defaults = [port.strip() for port in ports.split(",")]
@@ -139,19 +181,27 @@ def _take_hosts(authority: str, options: dict[str, str]) -> list[Host]:
         )
     hosts = []
     for (host, own_port), default in zip(named, defaults * len(named), strict=False):
-        port = (own_port if listed else "") or default
-        if port and not (re.fullmatch(r"[0-9]{1,5}", port) and 0 < int(port) < 2**16):
+        port = own_port or default
+        if port and not (re.fullmatch(r"[0-9]{1,9}", port) and 0 < int(port) < 2**16):
             raise _Refusal("has a port that is not a number from 1 to 65535. Correct it")
         hosts.append(Host(host or None, int(port) if port else None))
     return hosts
 
 
-def _host_and_port(text: str) -> tuple[str, str]:
+def _host_before_path(text: str) -> tuple[str, str]:
+    # Only digits are decoded for now, because an encoded colon or bracket is part of a name.
+    match = _HOST.fullmatch(re.sub(r"%3([0-9])", r"\1", text))
+    if match is None:
+        raise _Refusal(_MALFORMED)
+    return _decoded(match["ipv6"] or match["name"]), match["port"] or ""
+
+
+def _listed_host(text: str) -> tuple[str, str]:
     # Colons also occur in bare IPv6 addresses, and in the folders of Cloud SQL's sockets.
     match = _HOST.fullmatch(text)
     if match is None and text.count(":") == 1 and not text.startswith("/"):
         raise _Refusal("has a host whose port is not a number. Write host=name:5432")
-    return (match[1].strip("[]"), match[2] or "") if match else (text, "")
+    return (match["ipv6"] or match["name"], match["port"] or "") if match else (text, "")
 
 
 def _take_connect_timeout(options: dict[str, str]) -> float | None:

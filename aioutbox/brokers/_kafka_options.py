@@ -84,10 +84,10 @@ def _url_options(url: object) -> dict[str, Any]:
     address, _, query = url.strip().partition("?")
     scheme, _, authority = address.partition("://") if "://" in address else ("kafka", "", address)
     login, _, hosts = authority.rpartition("@")
-    servers = [
-        split_url(host if "://" in host else f"{scheme}://{host}", "kafka", "kafka+ssl")
-        for host in map(str.strip, hosts.split(","))
+    addresses = [
+        host if "://" in host else f"{scheme}://{host}" for host in map(str.strip, hosts.split(","))
     ]
+    servers = [split_url(f"{one}?{query}", "kafka", "kafka+ssl") for one in addresses]
     protocol = "SSL" if servers[0].scheme == "kafka+ssl" else "PLAINTEXT"
     options: dict[str, Any] = {
         "bootstrap_servers": [server.netloc for server in servers],

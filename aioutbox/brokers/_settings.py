@@ -1,10 +1,13 @@
 """Checks of a broker's address and settings. A URL may hold a password, so none is quoted."""
 
 import inspect
+import re
 from collections.abc import Callable, Mapping
 from urllib.parse import SplitResult, urlsplit
 
 from aioutbox import ConfigurationError
+
+_ANY_PATH = re.compile(r"(sqs\+)?https?|wss?|unix")
 
 
 def split_url(url: object, *schemes: str) -> SplitResult:
@@ -18,16 +21,25 @@ def split_url(url: object, *schemes: str) -> SplitResult:
         usable = parts.port != 0 and (parts.hostname or parts.scheme == "unix")
     except ValueError:
         usable = False
-    if not usable:
+    if not usable or _ends_login_late(parts):
         raise ConfigurationError(
             f"The broker's URL has no usable host and port. {expected}, "
-            "with any '/', '?' or '#' in a password percent-encoded."
+            "with any '/', '?' or '#' in a password, and any '@' after the host, percent-encoded."
         )
     if parts.scheme not in schemes:
         raise ConfigurationError(
-            f"The broker's URL has the scheme {parts.scheme!r}. Use one of: {', '.join(schemes)}."
+            f"The broker's URL has another scheme. Use one of: {', '.join(schemes)}."
         )
     return parts
+
+
+def _ends_login_late(parts: SplitResult) -> bool:
+    """A bare '/', '?' or '#' cuts a password short. Errors would name its pieces as the host."""
+    if _ANY_PATH.fullmatch(parts.scheme):
+        return False
+    is_virtual_host = parts.scheme.startswith("amqp") and "@" in parts.netloc
+    option_names = re.sub(r"=[^&]*", "", parts.query)
+    return "@" in ("" if is_virtual_host else parts.path) + option_names + parts.fragment
 
 
 def check_options(function: Callable[..., object], options: Mapping[str, object]) -> None:
