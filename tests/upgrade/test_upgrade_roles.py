@@ -1,35 +1,23 @@
-"""Each role of release 0.1.0's least grants still does its work, with no new grant."""
+"""Each role of an earlier release's least grants still does its work, with no new grant."""
 
-import secrets
 from datetime import timedelta
-from types import SimpleNamespace
 from uuid import uuid4
 
 import asyncpg
 import pytest
-from sqlalchemy import make_url
 
 from aioutbox import Admin, Inbox, Outbox, PermanentError, Record, Status, Writer, migration_sql
 from aioutbox.testing import MemoryBroker
 from tests.support.harness import numbered
-from tests.upgrade import version_1
+from tests.upgrade import version_1, version_2
 
 
-@pytest.fixture
-async def role(app):
+@pytest.fixture(params=[version_1, version_2], ids=["0.1.0", "0.2.0"])
+async def role(request, app, install_with_roles):
     """A pool for each role, which was granted before the upgrade."""
-    url, prefix, pools = make_url(app.dsn), f"old_{secrets.token_hex(4)}", {}
-    for job in version_1.ROLES:
-        await app.pool.execute(f"CREATE ROLE {prefix}_{job} LOGIN PASSWORD '{url.password}'")
-        dsn = url.set(username=f"{prefix}_{job}").render_as_string(False)
-        pools[job] = await asyncpg.create_pool(dsn, min_size=0)
-    await app.pool.execute(version_1.SCHEMA)
-    await app.pool.execute(version_1.GRANTS.format(prefix=prefix))
-    await app.pool.execute(migration_sql(from_version=1))
-    yield SimpleNamespace(**pools)
-    for job, pool in pools.items():
-        pool.terminate()
-        await app.pool.execute(f"DROP OWNED BY {prefix}_{job}; DROP ROLE {prefix}_{job}")
+    pools = await install_with_roles(request.param)
+    await app.pool.execute(migration_sql(from_version=request.param.VERSION))
+    return pools
 
 
 async def test_each_role_does_what_it_did(role):
@@ -75,8 +63,14 @@ async def test_no_role_gains_anothers_work(role):
         (role.writer, "DELETE FROM aioutbox.claim"),
         (role.viewer, "DELETE FROM aioutbox.pause"),
         (role.viewer, "UPDATE aioutbox.setting SET retention = 0"),
-        (role.operator, "UPDATE aioutbox.log SET payload = ''"),
+        (role.relay, "UPDATE aioutbox.log SET payload = ''"),
         (role.consumer, "SELECT FROM aioutbox.trouble"),
     ]:
         with pytest.raises(asyncpg.InsufficientPrivilegeError):
             await pool.execute(statement)
+
+
+@pytest.mark.parametrize("role", [version_1], indirect=True)
+async def test_an_operator_of_0_1_0_does_not_gain_the_right_to_erase(role):
+    with pytest.raises(asyncpg.InsufficientPrivilegeError):
+        await role.operator.execute("UPDATE aioutbox.log SET payload = ''")

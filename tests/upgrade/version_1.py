@@ -9,6 +9,7 @@ from uuid import uuid4
 from aioutbox import Record
 from tests.support.harness import numbered
 
+VERSION = 1
 SCHEMA = Path(__file__).with_suffix(".sql").read_text("utf-8")
 
 # As its manual gave them.

@@ -12,6 +12,7 @@ from aioutbox import Record
 from tests.support.harness import numbered
 from tests.upgrade import version_1
 
+VERSION = 2
 _TEXT = Path(__file__).with_suffix(".sql").read_text("utf-8")
 _SEARCH_PATH = 'SET LOCAL search_path = "aioutbox", pg_temp;\n'
 _RESET = "RESET search_path;"
