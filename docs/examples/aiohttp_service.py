@@ -43,7 +43,9 @@ async def place_order(request: web.Request) -> web.Response:
 
 @routes.get("/health")
 async def health(request: web.Request) -> web.Response:
-    return web.Response(status=200 if request.app[OUTBOX].health().ok else 503)
+    # Orders are safe while the relay is down, so its health is only reported, for alerts.
+    relay = request.app[OUTBOX].health()
+    return web.json_response({"relay_ok": relay.ok})
 
 
 if __name__ == "__main__":

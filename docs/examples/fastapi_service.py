@@ -7,7 +7,7 @@ import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from fastapi import FastAPI, Request, Response
+from fastapi import FastAPI, Request
 from pydantic import BaseModel
 from sqlalchemy import func, make_url, select
 from sqlalchemy.ext.asyncio import async_sessionmaker, create_async_engine
@@ -65,5 +65,6 @@ async def place_order(new: NewOrder) -> dict[str, int]:
 
 
 @app.get("/health")
-async def health(request: Request) -> Response:
-    return Response(status_code=200 if request.state.outbox.health().ok else 503)
+async def health(request: Request) -> dict[str, bool]:
+    # Orders are safe while the relay is down, so its health is only reported, for alerts.
+    return {"relay_ok": request.state.outbox.health().ok}

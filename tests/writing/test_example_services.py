@@ -149,6 +149,20 @@ async def test_the_aiohttp_service_publishes_and_stops_cleanly(spawn, http, jets
     assert await asyncio.to_thread(service.wait, 30) == 0
 
 
+@pytest.mark.parametrize("command", ["aiohttp_service.py", "-m uvicorn fastapi_service:app"])
+async def test_a_service_stays_ready_when_its_relay_stops(spawn, http, outbox_pool, command):
+    async def relay_is_ok(expected):
+        answer = await http.get("/health")
+        assert answer.status_code == 200
+        return answer.json() == {"relay_ok": expected}
+
+    spawn(*command.split())
+    await until(lambda: relay_is_ok(True))
+    await Admin(outbox_pool).unsubscribe("default")
+    await until(lambda: relay_is_ok(False))
+    assert (await http.post("/orders", json={"item": "book"})).status_code == 201
+
+
 async def test_the_readmes_service_publishes_an_order(spawn, http, jetstream, tmp_path):
     (tmp_path / "readme.py").write_text(code_blocks("README.md", "python")[0])
     await jetstream.add_stream(name="orders", subjects=["orders.>"])
