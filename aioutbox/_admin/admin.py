@@ -29,6 +29,7 @@ from aioutbox._admin.results import (
 from aioutbox._admin.subscriptions import SubscriptionCalls
 from aioutbox._admin.times import duration
 from aioutbox._admin.why import MOST_AHEAD, explain, explain_absent, explain_unknown
+from aioutbox._loops import PerLoop
 from aioutbox._options import DEFAULT_SCHEMA, Duration, count, flag
 from aioutbox._store.admin import AdminStore
 from aioutbox._store.connections import EngineUrl, Pool, source_for
@@ -60,15 +61,16 @@ class Admin(ChangeCalls, PauseCalls, SubscriptionCalls, EraseCall):
         self.schema = database.schema
         self._store = AdminStore(database)
         self._names = Names(self._store)
-        self._entered: list[ExitStack] = []
+        self._entered: PerLoop[list[ExitStack]] = PerLoop(list)
 
     async def __aenter__(self) -> Self:
-        self._entered.append(ExitStack())
-        self._entered[-1].enter_context(self._connected())
+        stack = ExitStack()
+        stack.enter_context(self._connected())
+        self._entered.get().append(stack)
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
-        self._entered.pop().close()
+        self._entered.get().pop().close()
 
     async def stats(self, *, exact: bool = False, subscription: str | None = None) -> Stats:
         """The backlog and what holds it up. A large one is estimated, unless `exact` is set."""

@@ -13,12 +13,14 @@ from contextlib import (
     nullcontext,
     suppress,
 )
+from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeAlias, runtime_checkable
 
 import asyncpg
 
 from aioutbox._errors import ConfigurationError, DatabaseUnavailableError
+from aioutbox._loops import PerLoop
 from aioutbox._redact import describe
 from aioutbox._store.backoff import Backoff
 from aioutbox._store.dsn import ENCODING_ADVICE, Address, Host, read_url
@@ -135,10 +137,18 @@ class BorrowedPool:
 
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
+        self._loop: asyncio.AbstractEventLoop | None = None
         self.patience = CONNECT_TIMEOUT
         self._replacements, self._dedications = Backoff(), Backoff()
 
     async def acquire(self) -> Connection:
+        loop = asyncio.get_running_loop()
+        self._loop = self._loop or loop
+        if loop is not self._loop:
+            raise ConfigurationError(
+                "The pool belongs to another event loop. Pass the database's URL, which works in "
+                "every loop, or make the pool inside the same asyncio.run."
+            )
         return await self._pool.acquire()
 
     async def release(self, connection: Connection) -> None:
@@ -166,6 +176,17 @@ class BorrowedPool:
         return nullcontext()
 
 
+@dataclass(slots=True)
+class _OwnPool:
+    pool: Pool | None = None
+    keepers: int = 0
+
+    def close(self) -> None:
+        pool, self.pool = self.pool, None
+        if pool is not None:
+            pool.terminate()
+
+
 class OwnConnections:
     """A few connections, opened on demand, to whichever of the hosts takes writes."""
 
@@ -175,23 +196,24 @@ class OwnConnections:
         self._hosts = list(address.hosts)
         self._host_timeout = address.connect_timeout or CONNECT_TIMEOUT / min(len(self._hosts), 2)
         self.patience = self._host_timeout * len(self._hosts)
-        self._pool: Pool | None = None
+        self._own = PerLoop(_OwnPool)
         self._direct = True
-        self._keepers = 0
         self._replacements, self._dedications = Backoff(), Backoff()
 
     async def acquire(self) -> Connection:
-        if self._pool is None:
-            self._pool = asyncpg.create_pool(
+        own = self._own.get()
+        if own.pool is None:
+            own.pool = asyncpg.create_pool(
                 min_size=0, max_size=_OWN_POOL_SIZE, connect=self._connect, reset=_keep_session
             )
-        pool = self._pool
+        pool = own.pool
         await pool
         return await pool.acquire()
 
     async def release(self, connection: Connection) -> None:
-        if self._keepers and self._pool is not None:
-            await _give_back(self._pool, connection)
+        own = self._own.get()
+        if own.keepers and own.pool is not None:
+            await _give_back(own.pool, connection)
         # Does nothing once a pool has taken it back. The pool that it came from may be gone.
         terminate(connection)
 
@@ -203,22 +225,18 @@ class OwnConnections:
 
     def distrust(self, connection: Connection) -> None:
         if self._replacements.try_turn():
-            self._close()
+            self._own.get().close()
 
     @contextmanager
     def kept_open(self) -> Iterator[None]:
-        self._keepers += 1
+        own = self._own.get()
+        own.keepers += 1
         try:
             yield
         finally:
-            self._keepers -= 1
-            if not self._keepers:
-                self._close()
-
-    def _close(self) -> None:
-        pool, self._pool = self._pool, None
-        if pool is not None:
-            pool.terminate()
+            own.keepers -= 1
+            if not own.keepers:
+                own.close()
 
     async def _connect(self, *_args: object, **_options: object) -> "asyncpg.Connection[Any]":
         try:
@@ -237,14 +255,13 @@ class OwnConnections:
     async def _connect_to_any_host(self) -> "asyncpg.Connection[Any]":
         # One host at a time: asyncpg would spend its whole timeout on a silent first host.
         failures: list[tuple[Host, Exception]] = []
-        for host in list(self._hosts):
+        for host in self._hosts:
             try:
                 async with asyncio.timeout(self._host_timeout):
                     return await self._connect_to(host)
             except BaseException as error:
                 # To the back also when the caller gave up, or a silent host would stay first.
-                self._hosts.remove(host)
-                self._hosts.append(host)
+                self._hosts = sorted(self._hosts, key=lambda each: each is host)
                 if len(self._hosts) == 1 or not isinstance(error, Exception):
                     raise
                 failures.append((host, error))

@@ -1,4 +1,4 @@
-"""What the adapters share: one lazy connection, and the way of a call through it.
+"""What the adapters share: a lazy connection for each event loop, and a call's way through it.
 
 The caller owns the timeout and ends a call by cancelling it. Nothing here queues or retries.
 """
@@ -12,6 +12,7 @@ from typing import Any, ClassVar, Generic, Self, TypeAlias, TypeVar
 
 from aioutbox import Delivery, OutboxError, PermanentError, TransientError
 from aioutbox._errors import first_leaf
+from aioutbox._loops import AtLoopEnd, PerLoop
 from aioutbox._options import Duration, seconds
 
 Connection = TypeVar("Connection")
@@ -83,6 +84,15 @@ class _Link(Generic[Connection]):
     answered_calls: int = 0
 
 
+@dataclass(slots=True)
+class _LoopState(Generic[Connection]):
+    at_loop_end: AtLoopEnd
+    link: _Link[Connection] | None = None
+    connecting: asyncio.Task[_Link[Connection] | str] | None = None
+    closing: set[asyncio.Task[None]] = field(default_factory=set)
+    closed: bool = False
+
+
 class Adapter(ABC, Generic[Connection, Message]):
     """A broker that is `_encode`, `_connect`, `_send` and `_disconnect`."""
 
@@ -91,10 +101,9 @@ class Adapter(ABC, Generic[Connection, Message]):
 
     def __init__(self, ack_timeout: Duration) -> None:
         self.publish_timeout = seconds("ack_timeout", ack_timeout)
-        self._link: _Link[Connection] | None = None
-        self._connecting: asyncio.Task[_Link[Connection] | str] | None = None
-        self._closing: set[asyncio.Task[None]] = set()
-        self._closed = False
+        self._state: PerLoop[_LoopState[Connection]] = PerLoop(
+            lambda: _LoopState(AtLoopEnd(self.aclose))
+        )
 
     @abstractmethod
     def _encode(self, topic: str, payload: bytes, record: Delivery) -> Message:
@@ -125,7 +134,7 @@ class Adapter(ABC, Generic[Connection, Message]):
         self._drop(connection)
 
     async def __aenter__(self) -> Self:
-        self._closed = False
+        self._state.get().closed = False
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
@@ -133,14 +142,16 @@ class Adapter(ABC, Generic[Connection, Message]):
 
     async def aclose(self) -> None:
         """Fails the publishes still waiting, and disconnects within a deadline."""
-        self._closed = True
-        if self._link is not None:
-            self._drop(self._link.connection)
-        if self._connecting is not None:
-            self._connecting.cancel()
-            await asyncio.wait([self._connecting], timeout=CLOSE_TIMEOUT)
-        if self._closing:
-            await asyncio.wait(self._closing, timeout=2 * CLOSE_TIMEOUT)
+        state = self._state.get()
+        state.closed = True
+        await state.at_loop_end.disarm()
+        if state.link is not None:
+            self._drop(state.link.connection)
+        if state.connecting is not None:
+            state.connecting.cancel()
+            await asyncio.wait([state.connecting], timeout=CLOSE_TIMEOUT)
+        if state.closing:
+            await asyncio.wait(state.closing, timeout=2 * CLOSE_TIMEOUT)
 
     async def publish(self, topic: str, payload: bytes, *, record: Delivery) -> None:
         """Returns once the broker has acknowledged the record."""
@@ -197,42 +208,46 @@ class Adapter(ABC, Generic[Connection, Message]):
         return outcomes
 
     async def _connected(self) -> _Link[Connection]:
-        if self._closed:
+        state = self._state.get()
+        if state.closed:
             raise was_closed(self)
-        if self._link is not None:
-            if self._is_usable(self._link.connection):
-                return self._link
-            self._drop(self._link.connection)
-        if self._connecting is None or self._connecting.done():
-            self._connecting = asyncio.create_task(self._open())
-        connecting = self._connecting
+        if state.link is not None:
+            if self._is_usable(state.link.connection):
+                return state.link
+            self._drop(state.link.connection)
+        if state.connecting is None or state.connecting.done():
+            await state.at_loop_end.arm()
+            state.connecting = asyncio.create_task(self._open())
+        connecting = state.connecting
         # Unlike a plain await, this leaves the task running when its caller is cancelled.
         await asyncio.wait([connecting])
         opened = None if connecting.cancelled() else connecting.result()
         if isinstance(opened, str):
             raise TransientError(f"Cannot connect to {self._name}: {opened}")
-        if opened is None or opened is not self._link:
+        if opened is None or opened is not state.link:
             raise TransientError(f"The connection to {self._name} closed as it was opening.")
         return opened
 
     async def _open(self) -> _Link[Connection] | str:
         """Gives the reason for a failure, since no caller may be left to take an exception."""
+        state = self._state.get()
         try:
             async with asyncio.timeout(CONNECT_TIMEOUT):
-                link = self._link = _Link(await self._connect())
+                link = state.link = _Link(await self._connect())
         except Exception as error:
             return reason(error)
-        if self._closed:
+        if state.closed:
             self._drop(link.connection)
         return link
 
     def _drop(self, connection: Connection) -> None:
         """Gives up a connection, and the calls still on it. The next call opens another."""
-        if self._link is not None and self._link.connection is connection:
-            task = asyncio.create_task(self._close(self._link))
-            self._link = None
-            self._closing.add(task)
-            task.add_done_callback(self._closing.discard)
+        state = self._state.get()
+        if state.link is not None and state.link.connection is connection:
+            task = asyncio.create_task(self._close(state.link))
+            state.link = None
+            state.closing.add(task)
+            task.add_done_callback(state.closing.discard)
 
     async def _close(self, link: _Link[Connection]) -> None:
         await close_quietly(self._disconnect(link.connection))

@@ -8,6 +8,7 @@ from typing import Self
 
 from aioutbox import Broker, ConfigurationError, Delivery, NoRouteError
 from aioutbox._broker import inspect_broker, is_router
+from aioutbox._loops import PerLoop
 
 
 class Router:
@@ -29,7 +30,7 @@ class Router:
         self._routes = dict(routes)
         self._patterns = [(re.compile(translate(key)), broker) for key, broker in routes.items()]
         self._traits = {id(broker): inspect_broker(broker) for broker in routes.values()}
-        self._entered = AsyncExitStack()
+        self._entered: PerLoop[AsyncExitStack] = PerLoop(AsyncExitStack)
 
     def broker_for(self, topic: str, /) -> Broker:
         """Raises `NoRouteError` if no pattern matches."""
@@ -45,11 +46,11 @@ class Router:
             for broker in {id(broker): broker for broker in self._routes.values()}.values():
                 if isinstance(broker, AbstractAsyncContextManager):
                     await stack.enter_async_context(broker)
-            self._entered = stack.pop_all()
+            self._entered.get().push_async_exit(stack.pop_all())
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
-        await self._entered.aclose()
+        await self._entered.get().aclose()
 
     def _match(self, topic: str) -> Broker:
         if topic in self._routes:

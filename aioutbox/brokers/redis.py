@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 
 from aioutbox import ConfigurationError, Delivery, PermanentError, TransientError
 from aioutbox._extras import needs_extra
+from aioutbox._loops import PerLoop
 from aioutbox._options import Duration, count
 from aioutbox.brokers._adapter import (
     DEFAULT_ACK_TIMEOUT,
@@ -120,7 +121,7 @@ class RedisBroker(Adapter[ConnectionPool, _Message]):
             self._replicas = 1
         self.max_concurrency = min(_MAX_CONNECTIONS, pool.max_connections)
         # A pool that is asked for too many connections raises, where a call should wait.
-        self._free_connections = asyncio.Semaphore(self.max_concurrency)
+        self._free_connections = PerLoop(partial(asyncio.Semaphore, self.max_concurrency))
 
     def _encode(self, topic: str, payload: bytes, record: Delivery) -> _Message:
         key, tenant = record.key, record.tenant or ""
@@ -145,7 +146,7 @@ class RedisBroker(Adapter[ConnectionPool, _Message]):
     ) -> Sequence[Outcome]:
         # Not the client's own commands: they are sent again after an error, which makes repeats,
         # and WAIT speaks only for the connection that wrote.
-        async with self._free_connections:
+        async with self._free_connections.get():
             raise_if_cancelled = cancellation_check()
             link = await _take(connection)
             try:

@@ -5,6 +5,7 @@ import contextlib
 import inspect
 import time
 from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass
 from email.utils import mktime_tz, parsedate_tz
 from typing import Any, Self, TypeAlias
 
@@ -18,6 +19,7 @@ from aioutbox import (
     TransientError,
 )
 from aioutbox._extras import needs_extra
+from aioutbox._loops import AtLoopEnd, PerLoop
 from aioutbox._options import Duration, count, seconds
 from aioutbox.brokers._adapter import close_quietly, was_closed
 from aioutbox.brokers._addresses import AddressGuard, Network
@@ -37,6 +39,13 @@ _RECORDS_FAULT = frozenset({413, 415, 422, 431})
 _BODY_BYTES = 64 * 1024
 _BODY_SECONDS = 0.1
 _MAX_RETRY_AFTER = 365 * 86400.0
+
+
+@dataclass(slots=True)
+class _LoopState:
+    at_loop_end: AtLoopEnd
+    session: aiohttp.ClientSession | None = None
+    closed: bool = False
 
 
 class WebhookBroker:
@@ -88,11 +97,10 @@ class WebhookBroker:
         self.max_concurrency = count("max_concurrency", max_concurrency)
         self._permanent = {count("permanent_statuses", one) for one in permanent_statuses}
         self._borrowed, self._ssl, self._proxy = session, ssl, proxy
-        self._own: aiohttp.ClientSession | None = None
-        self._closed = False
+        self._state = PerLoop(lambda: _LoopState(AtLoopEnd(self.aclose)))
 
     async def __aenter__(self) -> Self:
-        self._closed = False
+        self._state.get().closed = False
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
@@ -100,7 +108,9 @@ class WebhookBroker:
 
     async def aclose(self) -> None:
         """Closes its own connections within a deadline, which fails the requests on them."""
-        session, self._own, self._closed = self._own, None, True
+        state = self._state.get()
+        session, state.session, state.closed = state.session, None, True
+        await state.at_loop_end.disarm()
         if session is not None:
             await close_quietly(session.close())
 
@@ -110,7 +120,7 @@ class WebhookBroker:
         if not isinstance(target, Target):
             target = await _resolved(target, topic, record)
         headers = target.headers(topic, payload, record)
-        session = self._session()
+        session = await self._session()
         try:
             response = await session.post(
                 target.url,
@@ -138,19 +148,21 @@ class WebhookBroker:
         if not 200 <= response.status < 300:
             raise self._refusal(response)
 
-    def _session(self) -> aiohttp.ClientSession:
-        if self._closed:
+    async def _session(self) -> aiohttp.ClientSession:
+        state = self._state.get()
+        if state.closed:
             raise was_closed(self)
         if self._borrowed is not None:
             return self._borrowed
-        if self._own is None:
-            self._own = aiohttp.ClientSession(
+        if state.session is None:
+            await state.at_loop_end.arm()
+            state.session = aiohttp.ClientSession(
                 connector=Pool(self.max_concurrency, self._guard),
                 cookie_jar=aiohttp.DummyCookieJar(),
                 # The caller's is the one deadline.
                 timeout=aiohttp.ClientTimeout(),
             )
-        return self._own
+        return state.session
 
     def _refusal(self, response: aiohttp.ClientResponse) -> Exception:
         status, wait = response.status, _retry_after(response.headers.get("Retry-After"))

@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from aioutbox._broker import Delivery
@@ -28,7 +28,6 @@ class _Fault:
     error: Exception | None = None
     """None stalls."""
     times_left: int | None = None
-    over: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class MemoryBroker:
@@ -41,20 +40,20 @@ class MemoryBroker:
         """Calls of `publish`, with those that failed or stalled."""
         self._faults: list[_Fault] = []
         self._waiters: set[asyncio.Event] = set()
+        self._stalled: set[asyncio.Event] = set()
 
     async def publish(self, topic: str, payload: bytes, *, record: Delivery) -> None:
         self.attempts += 1
         while fault := self._fault_for(topic):
             if fault.error is None:
-                await fault.over.wait()
+                await _wait_among(self._stalled)
                 continue
             if fault.times_left is not None:
                 fault.times_left -= 1
             # Each raise would otherwise lengthen the one traceback.
             raise fault.error.with_traceback(None)
         self.messages.append(Message(topic, payload, record))
-        for waiter in self._waiters:
-            waiter.set()
+        _wake(self._waiters)
 
     def fail(
         self, error: Exception | None = None, *, times: int | None = None, topic: str | None = None
@@ -70,17 +69,15 @@ class MemoryBroker:
 
     def recover(self) -> None:
         """End every failure and stall."""
-        for fault in self._faults:
-            fault.over.set()
         self._faults.clear()
+        _wake(self._stalled)
 
     async def wait_for(
         self, count: int = 1, *, topic: str | None = None, timeout: Duration = 10
     ) -> list[Message]:
         """Wait until at least `count` messages (of `topic`) have arrived, and return them all."""
         found: list[Message] = []
-        seen, arrival = 0, asyncio.Event()
-        self._waiters.add(arrival)
+        seen = 0
         try:
             async with asyncio.timeout(seconds("timeout", timeout)):
                 while True:
@@ -88,8 +85,7 @@ class MemoryBroker:
                     if len(found) >= count:
                         return found
                     seen = len(self.messages)
-                    arrival.clear()
-                    await arrival.wait()
+                    await _wait_among(self._waiters)
         except TimeoutError:
             topics = sorted({message.topic for message in self.messages})
             raise TimeoutError(
@@ -97,11 +93,24 @@ class MemoryBroker:
                 f"attempts. Topics seen: {topics}. Check that the transaction committed and that "
                 "the outbox is running."
             ) from None
-        finally:
-            self._waiters.remove(arrival)
 
     def _fault_for(self, topic: str) -> _Fault | None:
         for fault in self._faults:
             if fault.topic in (None, topic) and fault.times_left != 0:
                 return fault
         return None
+
+
+async def _wait_among(waiters: set[asyncio.Event]) -> None:
+    # A new event for each wait, because an event stays bound to its first loop.
+    woken = asyncio.Event()
+    waiters.add(woken)
+    try:
+        await woken.wait()
+    finally:
+        waiters.remove(woken)
+
+
+def _wake(waiters: set[asyncio.Event]) -> None:
+    for waiter in waiters:
+        waiter.set()
