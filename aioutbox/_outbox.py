@@ -10,15 +10,16 @@ from aioutbox._admin.gauges import backlog_event
 from aioutbox._broker import Broker, inspect_broker, is_router
 from aioutbox._errors import ConfigurationError
 from aioutbox._options import DEFAULT_SCHEMA, Duration, count, flag, rate, seconds
+from aioutbox._relay.membership import Membership
 from aioutbox._relay.pruner import Pruner
 from aioutbox._relay.relay import Relay
 from aioutbox._relay.reporter import Logger, Reporter
 from aioutbox._relay.service import Health, Service
 from aioutbox._relay.settings import Settings
+from aioutbox._relay.startup import patiently, prepare_schema
 from aioutbox._retry import RetryPolicy
 from aioutbox._store.connections import EngineUrl, Pool, Source, source_for
 from aioutbox._store.database import Database
-from aioutbox._store.retention import Retention
 from aioutbox._topics import DEFAULT_SUBSCRIPTION, subscription_name, topic_patterns
 from aioutbox._writer import Writer
 from aioutbox.events import Backlog, Hook
@@ -82,7 +83,7 @@ class Outbox:
             concurrency=count("concurrency", concurrency, most=100_000),
             lease=seconds("lease", lease),
             stop_timeout=seconds("stop_timeout", stop_timeout, allow_zero=True),
-            retention=Retention(_given_retention(retention)),
+            retention=_given_retention(retention),
             subscription=subscription_name("subscription", subscription),
             give_up_after=(
                 None if give_up_after is None else seconds("give_up_after", give_up_after)
@@ -115,6 +116,17 @@ class Outbox:
 
     async def __aexit__(self, *_: object) -> None:
         await self.stop()
+
+    async def prepare(self) -> None:
+        """Migrate the schema and store the subscription with its options, without running a relay.
+
+        Call it as a deploy's first step, so that no writer starts before its subscriptions exist.
+        """
+        database, reporter = self._database, self._new_reporter()
+        membership = Membership(self._settings, database, reporter, self._is_application)
+        with database.source.kept_open():
+            await self._prepare_schema(reporter)
+            await patiently(membership.store)
 
     async def start(self) -> None:
         """Check the schema and start the relay. It raises for the database, never for the broker.
@@ -159,19 +171,24 @@ class Outbox:
         """The relay's state as it last saw it. No I/O."""
         return self._service.health() if self._service else Health(False, "not started")
 
-    def _new_service(self, new_relay: Callable[[Reporter, Pruner], Relay]) -> Service:
-        reporter = Reporter(
+    def _new_reporter(self) -> Reporter:
+        return Reporter(
             self._logger, self._hooks, debug=self._debug, subscription=self.subscription
         )
+
+    def _new_service(self, new_relay: Callable[[Reporter, Pruner], Relay]) -> Service:
         return Service(
             self._settings,
             self._database,
-            reporter,
+            self._new_reporter(),
             new_relay,
-            self._check_database,
-            migrate=self._migrate,
+            self._prepare_schema,
             is_application=self._is_application,
         )
+
+    async def _prepare_schema(self, reporter: Reporter) -> None:
+        await prepare_schema(self._database, reporter, migrate=self._migrate)
+        await self._check_database()
 
     async def _check_database(self) -> None:
         """A subclass raises here to refuse a start, before anything is claimed."""

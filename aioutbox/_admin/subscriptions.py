@@ -2,11 +2,10 @@
 
 import asyncio
 import json
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from time import monotonic
-from typing import Any
 
 from aioutbox._admin.calls import Calls, Progress, report
 from aioutbox._admin.times import Moment, duration, moment
@@ -15,8 +14,6 @@ from aioutbox._options import Duration
 from aioutbox._store.subscriptions import refusals
 from aioutbox._topics import for_postgresql, subscription_name, topic_patterns
 
-# Records that one statement of a fill looks at.
-_REACH = 5000
 _POLL = 0.05
 
 
@@ -29,7 +26,9 @@ class SubscriptionInfo:
     give_up_after: float | None
     """Seconds."""
     filling: bool
-    """Its history is being put in place, or that was interrupted. Until then it claims nothing."""
+    """Its history is being put in place. Keys that may have some wait for it."""
+    retention: float | None
+    """Seconds for which its done deliveries are kept. None if they all are."""
     relays: int
     """How many are running."""
 
@@ -61,7 +60,7 @@ class SubscriptionCalls(Calls):
 
         With `since` it also gets the retained records from then on that it has not had, and their
         number is returned. That first waits, for up to `patience`, for the transactions that are
-        open. If it is interrupted, call it again: until then the subscription claims nothing.
+        open. If it is interrupted, or gives up waiting, any running relay finishes the work.
         """
         subscription_name("name", name)
         patterns = json.dumps(for_postgresql(topic_patterns(topics)))
@@ -69,15 +68,21 @@ class SubscriptionCalls(Calls):
         allowed, added, store = duration("patience", patience), 0, self._store
         with self._connected():
             with refusals():
-                wanted = await store.read("subscribe", name, patterns, start)
-            await self._adopt(wanted)
-            while wanted and wanted["since"]:
-                await self._outlast_writers(name, allowed)
-                await self._adopt(wanted)
-                async for batch in self._fill(name, wanted, allowed):
-                    added = report(added + batch, on_progress)
-                its = wanted["id"], wanted["pattern"], wanted["since"]
-                wanted = await store.read("end_fill", *its)
+                backfill = first = await store.read("subscribe", name, patterns, start)
+            deadline = monotonic() + allowed
+            while backfill:
+                further = await store.read("advance_backfill", first["id"])
+                backfill = await store.read("describe_backfill", first["id"])
+                if backfill and first["filling"]:
+                    added = report(backfill["given"] - first["given"], on_progress)
+                if further:
+                    deadline = monotonic() + allowed
+                elif not (backfill and backfill["filling"]):
+                    break
+                elif monotonic() > deadline:
+                    raise _still_waiting(name, backfill["waits_for"])
+                else:
+                    await asyncio.sleep(_POLL)
         return added
 
     async def unsubscribe(self, name: str) -> bool:
@@ -89,43 +94,13 @@ class SubscriptionCalls(Calls):
                 pass
         return removed
 
-    async def _adopt(self, subscription: dict[str, Any]) -> None:
-        while await self._store.read("adopt_for", subscription["id"]):
-            pass
 
-    async def _fill(self, name: str, wanted: dict[str, Any], patience: float) -> AsyncIterator[int]:
-        its, since = (wanted["id"], wanted["pattern"]), wanted["since"]
-        until, deadline = (await self._store.time_ago(0)).isoformat(), monotonic() + patience
-        while since:
-            batch = await self._store.read("fill", *its, since, until, _REACH)
-            yield batch["added"]
-            if batch["locked"]:
-                await _wait(name, deadline, "a transaction keeps one of the records locked")
-            else:
-                since, deadline = batch["next"], monotonic() + patience
-
-    async def _outlast_writers(self, name: str, patience: float) -> None:
-        """Their records would be neither in the history nor given to the subscription."""
-        deadline = monotonic() + patience
-        # One that is prepared meanwhile may go on under another name.
-        for only_prepared in (False, True):
-            found = await self._possible_writers()
-            earlier = {each: pid for each, pid in found.items() if pid is None or not only_prepared}
-            while earlier:
-                who = {f"process {pid}" if pid else "a prepared one" for pid in earlier.values()}
-                cause = f"transactions that began earlier are still open ({', '.join(sorted(who))})"
-                await _wait(name, deadline, cause)
-                found = await self._possible_writers()
-                earlier = {each: found[each] for each in earlier.keys() & found.keys()}
-
-    async def _possible_writers(self) -> dict[str, int | None]:
-        return await self._store.read("possible_writers") or {}
-
-
-async def _wait(name: str, deadline: float, cause: str) -> None:
-    if monotonic() > deadline:
-        raise OutboxError(
-            f"The subscription {name!r} has not got its history, because {cause}. It claims "
-            "nothing, and nothing is pruned, until you subscribe again or unsubscribe."
-        )
-    await asyncio.sleep(_POLL)
+def _still_waiting(name: str, writers: dict[str, int | None] | None) -> OutboxError:
+    cause = "a transaction keeps one of the records locked"
+    if writers:
+        who = {f"process {pid}" if pid else "a prepared one" for pid in writers.values()}
+        cause = f"transactions that began earlier are still open ({', '.join(sorted(who))})"
+    return OutboxError(
+        f"The subscription {name!r} may not have all of its history yet, because {cause}. Once "
+        "that ends, any running relay gives it the rest, and so does subscribing again."
+    )

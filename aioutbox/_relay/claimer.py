@@ -48,6 +48,7 @@ class Claimer:
     ) -> None:
         self.finished = False
         self.floor_lags = Signal()
+        self.backfilling = Signal()
         self._settings = settings
         self._store = store
         self._scheduler = scheduler
@@ -85,7 +86,7 @@ class Claimer:
         requested_at, floor = monotonic(), self._store.bookmark.floor
         demand = self._scheduler.demand(requested_at)
         waiting = self._scheduler.waiting_flows
-        claimed = await self._claim(demand, requested_at)
+        claimed = await self._claim(demand)
         self._reporter.succeeded("claim")
         if claimed.rows or claimed.stirred:
             self._found_at, self._misses = requested_at, 0
@@ -110,15 +111,18 @@ class Claimer:
             self.finished = self.finished or done
         self._last_lines = claimed.lines
 
-    async def _claim(self, demand: Demand, requested_at: float) -> Claimed:
-        scheduler, run = self._scheduler, self._waker.run_or_pool
+    async def _claim(self, demand: Demand) -> Claimed:
+        scheduler = self._scheduler
         acknowledged = self._settler.hand_over()
         try:
             with self._lease.claiming(demand.token):
-                claimed, settled = await self._store.claim(
-                    run, demand, len(scheduler.flows.by_name), acknowledged or Outcomes()
-                )
-                scheduler.add(demand, claimed, requested_at, monotonic())
+                async with self._waker.connected() as run:
+                    # Lifetimes count down from here, so the wait for a connection shortens none.
+                    sent_at = monotonic()
+                    claimed, settled = await self._store.claim(
+                        run, demand, len(scheduler.flows.by_name), acknowledged or Outcomes()
+                    )
+                scheduler.add(demand, claimed, sent_at, monotonic())
         except BaseException:
             if acknowledged:
                 self._settler.take_back()
@@ -137,10 +141,15 @@ class Claimer:
             self._reporter.emit(ClaimedEvent(len(claimed.rows)))
         self._expiry.next_in(claimed.expires_in)
         stirred = claimed.stirred
-        while claimed.must_adopt and not self.finished and await self._store.adopt(run):
-            stirred = True
+        if claimed.backfilling:
+            self.backfilling.set()
+            if self._drain is not None:
+                # A drain must not end while its records are on their way.
+                async with self._waker.connected() as run:
+                    stirred = await self._store.step_backfill(run) is not False or stirred
         if to_park or claimed.locked_out:
-            stirred = await self._store.park(run, to_park) or stirred
+            async with self._waker.connected() as run:
+                stirred = await self._store.park(run, to_park) or stirred
         return claimed if stirred == claimed.stirred else claimed._replace(stirred=True)
 
     def _watch_floor(self, claimed: Claimed, old_floor: int) -> None:

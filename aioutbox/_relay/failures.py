@@ -24,7 +24,11 @@ class NotSentError(Exception):
 
 
 class ExpiredError(Exception):
-    """The row's time was up before its publish could start."""
+    """The row's time may be up, or that of an earlier row of its key, so it was not published.
+
+    The relay's countdown runs early by the time that the claim took to arrive. Only the database's
+    clock ends a delivery.
+    """
 
 
 class Sorted(NamedTuple):
@@ -49,12 +53,17 @@ class Failures:
         errors: dict[int, tuple[Exception, str, list[Row]]] = {}
         rows = Sorted([], [], [])
         stopped_keys: set[int | None] = set()
-        # After a dropped row, an error for its follower may only mean that the run stopped.
+        # After a dropped row, an error for its follower may only mean that the run stopped there.
+        # It did not if the follower had a call of its own, or a later row of the key got through.
         unsure_keys: set[int] = set()
-        for row, error in zip(call.rows, results, strict=True):
-            if row.key_hash in stopped_keys or (error and row.key_hash in unsure_keys):
+        outcomes = list(zip(call.rows, results, strict=True))
+        last_through = {row.key_hash: row.seq for row, error in outcomes if error is None}
+        for row, error in outcomes:
+            unsure = row.key_hash in unsure_keys and row.seq > last_through.get(row.key_hash, 0)
+            if row.key_hash in stopped_keys or (unsure and not call.one_by_one):
                 # Whatever the broker says of a refused record's followers, they were not stored.
-                self._ledger.give_back(Returned(row, "behind", tried=True))
+                tried = not isinstance(error, ExpiredError)
+                self._ledger.give_back(Returned(row, "behind", tried=tried))
                 rows.refused.append(row)
                 stopped_keys.add(row.key_hash)
             elif error is None:
@@ -64,7 +73,7 @@ class Failures:
                 its_rows.append(row)
                 dropped = self._settle_fate(call, row, error, text, now)
                 (rows.dropped if dropped else rows.refused).append(row)
-                if row.key_hash is not None and not isinstance(error, ExpiredError):
+                if row.key_hash is not None and not (dropped and isinstance(error, ExpiredError)):
                     (unsure_keys if dropped else stopped_keys).add(row.key_hash)
         if rows.acknowledged or any(isinstance(each[0], Discard) for each in errors.values()):
             self.answered(call, len(rows.acknowledged) or 1, now)
@@ -90,7 +99,7 @@ class Failures:
     def _settle_fate(self, call: Call, row: Row, error: Exception, text: str, now: float) -> bool:
         """True if the row is dropped."""
         batch = self._ledger.open
-        if isinstance(error, ExpiredError):
+        if isinstance(error, ExpiredError) and row.expired_when_claimed:
             batch.dropped.append(Dropped(row, "expired"))
             return True
         returned = (
@@ -111,8 +120,8 @@ class Failures:
         return False
 
     def _return_of(self, flow: Flow, row: Row, error: Exception, text: str, now: float) -> Returned:
-        if isinstance(error, NotSentError):
-            return Returned(row, "ready", tried=True)
+        if isinstance(error, NotSentError | ExpiredError):
+            return Returned(row, "ready", tried=isinstance(error, NotSentError))
         if isinstance(error, NoRouteError):
             return Returned(row, "ready", error=text)
         charged = not isinstance(error, ThrottledError)

@@ -216,3 +216,5 @@ class Call:
     has_expired_rows: bool = False
     alone: bool = False
     """Nothing else is in flight, so if the process dies, this row is to blame."""
+    one_by_one: bool = False
+    """The broker refused it whole, and then each row was published by itself."""

@@ -3,9 +3,6 @@
 import asyncio
 import json
 import logging
-from contextlib import suppress
-
-import asyncpg
 
 from aioutbox._broker import is_router
 from aioutbox._errors import ConfigurationError
@@ -27,11 +24,6 @@ class Membership:
         self._is_application = is_application
         self._joined = False
         self._changed = asyncio.Event()
-
-    async def join(self) -> None:
-        """A database that is read-only gets no records either, so `keep` can do it later."""
-        with suppress(asyncpg.ReadOnlySQLTransactionError):
-            await self._store()
 
     def notice(self, error: BaseException) -> bool:
         """True if the error says that the subscription was removed."""
@@ -55,13 +47,13 @@ class Membership:
                 self._changed.clear()
                 continue
             try:
-                await self._store()
+                await self.store()
                 self._reporter.succeeded("registration")
             except Exception as error:
                 self._reporter.failed("registration", error)
                 await asyncio.sleep(min(self._settings.tick, 1))
 
-    async def _store(self) -> None:
+    async def store(self) -> None:
         settings = self._settings
         topics = settings.topics
         wanted = {
@@ -69,6 +61,8 @@ class Membership:
             "patterns": topics and for_postgresql(topics),
             "give_up_after": settings.give_up_after,
             "routed": is_router(settings.broker),
+            # As text, since JSON has no infinity.
+            "retention": None if settings.retention is None else str(settings.retention),
             "is_application": self._is_application,
         }
         with refusals():
@@ -81,9 +75,10 @@ class Membership:
                 "the topics with admin.subscribe()",
                 ", ".join(map(repr, sorted(others))),
             )
-        if stored["filling"]:
+        if not stored["has_retention"] and settings.retention is None:
             self._reporter.log(
                 logging.WARNING,
-                "Nothing is claimed until the history is in place. If admin.subscribe() was "
-                "interrupted, call it again",
+                "No retention is stored with the subscription, so none of its records are pruned. "
+                "Pass %s",
+                "retention=" if self._is_application else "--retention",
             )

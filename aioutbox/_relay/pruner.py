@@ -1,7 +1,6 @@
-"""Stores the retention that a process was given, and prunes by the retention that applies."""
+"""Prunes every subscription's done deliveries, each by its own retention."""
 
 import asyncio
-import logging
 from math import inf
 from time import monotonic
 
@@ -23,33 +22,19 @@ class Pruner:
         self._database = database
         self._reporter = reporter
         self._is_application = is_application
-        self._stored = False
-        self._kept = inf
-
-    async def store_settings(self) -> None:
-        """Once for each start, so that the latest start decides."""
-        if self._stored:
-            return
-        if not await self._retention.store(
-            self._database, self._subscription, self._is_application
-        ):
-            option = "retention=" if self._is_application else "--retention"
-            self._reporter.log(
-                logging.WARNING,
-                "No retention is stored with the outbox, so this relay prunes nothing. Pass %s",
-                option,
-            )
-        self._stored = True
+        self._shortest = inf
 
     async def prune_batch(self) -> bool:
         """False once nothing is left to prune."""
-        await self.store_settings()
-        pruned, kept = await self._retention.prune(self._database, self._is_application)
-        self._kept = inf if kept is None else kept
+        # A backfill holds pruning back, and its subscription may have no relay to finish it.
+        backfilled = await self._database.value("step_all_backfills")
+        who = self._subscription, self._retention, self._is_application
+        pruned, shortest = (await self._database.run("prune_by_retention", *who))[0]
+        self._shortest = inf if shortest is None else shortest
         self._reporter.succeeded("pruning")
         if pruned:
             self._reporter.emit(Pruned(pruned))
-        return pruned is not None
+        return pruned is not None or bool(backfilled)
 
     async def step(self) -> None:
         started = monotonic()
@@ -57,5 +42,5 @@ class Pruner:
             # Half the time at most, so that a large arrears leaves the database room.
             await asyncio.sleep(monotonic() - started)
         else:
-            tenth = max(self._kept / 10, 0.1)
+            tenth = max(self._shortest / 10, 0.1)
             await asyncio.sleep(min(tenth, _LONGEST_BETWEEN_PRUNES, self._tick * 12))

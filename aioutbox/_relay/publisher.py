@@ -140,6 +140,7 @@ class Publisher:
 
     async def _publish_singly(self, worker: _Worker, call: Call) -> Results:
         """Finds the records at fault. It stops at an error that is the destination's."""
+        call.one_by_one = True
         results: list[Exception | None] = []
         stopped_keys: set[int] = set()
         for row in call.rows:
@@ -170,9 +171,16 @@ class Publisher:
         now = monotonic()
         if self._closed or now > self._scheduler.lease_until:
             return [_NOT_SENT] * len(rows)
-        expired = [self._scheduler.has_expired(row, now) for row in rows]
-        live = [row for row, late in zip(rows, expired, strict=True) if not late]
-        results = iter((live and await self._publish(worker, replace(call, rows=live))) or ())
+        expired: list[bool] = []
+        waiting_keys: set[int] = set()
+        for row in rows:
+            expired.append(row.key_hash in waiting_keys or self._scheduler.has_expired(row, now))
+            # Such a row is given back, and may be published after all.
+            if expired[-1] and row.key_hash is not None and not row.expired_when_claimed:
+                waiting_keys.add(row.key_hash)
+        live = replace(call, rows=[r for r, late in zip(rows, expired, strict=True) if not late])
+        results = iter((live.rows and await self._publish(worker, live)) or ())
+        call.one_by_one = live.one_by_one
         return [_EXPIRED if late else next(results, None) for late in expired]
 
     def _now(self) -> float:

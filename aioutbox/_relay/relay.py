@@ -170,6 +170,9 @@ class Relay:
             if self._waker.mode != "disabled":
                 steps["listener"] = self._waker.listen
             steps["expiry"] = self._expiry.step
+            steps["backfill"] = partial(
+                upkeep.backfill, store, run, self._claimer.backfilling, self._waker.work.set
+            )
             steps["pruning"] = self._pruner.step
             if self._read_backlog is not None:
                 interval = self._settings.upkeep_interval

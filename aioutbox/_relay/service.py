@@ -6,50 +6,23 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from contextvars import Context
 from dataclasses import dataclass
-from functools import partial
-from typing import TypeVar
 
 import anyio
-import tenacity
+import asyncpg
 
-from aioutbox._errors import DatabaseUnavailableError, SchemaError, first_leaf
+from aioutbox._errors import first_leaf
 from aioutbox._redact import describe
 from aioutbox._relay.membership import Membership
 from aioutbox._relay.pruner import Pruner
 from aioutbox._relay.relay import STOP_OVERHEAD, Relay
 from aioutbox._relay.reporter import Reporter
 from aioutbox._relay.settings import Settings
-from aioutbox._retry import RetryPolicy
+from aioutbox._relay.startup import patiently
 from aioutbox._store.database import Database
-from aioutbox._store.migrate import ensure_schema
-from aioutbox._transient import is_transient
 
-T = TypeVar("T")
-
-
-def _is_unreachable(error: BaseException) -> bool:
-    return is_transient(error) and not isinstance(error, SchemaError)
-
-
-# Long enough for a database that starts together with the application.
-_START_POLICY = RetryPolicy(
-    delay=0.1, max_delay=1, is_transient=_is_unreachable, stop=tenacity.stop_before_delay(5)
-)
 _RESTART_DELAY = 0.2
 # Without these parts nothing is delivered.
 _VITAL_PARTS = ("claim", "settle", "heartbeat")
-
-
-async def _patiently(step: Callable[[], Awaitable[T]]) -> T:
-    try:
-        return await _START_POLICY.call(step)
-    except Exception as error:
-        if not _is_unreachable(error):
-            raise
-        raise DatabaseUnavailableError(
-            f"PostgreSQL is not reachable ({describe(error)}). "
-            "Check the database's address, and that it is running."
-        ) from error
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,9 +43,8 @@ class Service:
         database: Database,
         reporter: Reporter,
         new_relay: Callable[[Reporter, Pruner], Relay],
-        check_database: Callable[[], Awaitable[None]],
+        prepare_schema: Callable[[Reporter], Awaitable[None]],
         *,
-        migrate: bool,
         is_application: bool,
     ) -> None:
         self.relay: Relay | None = None
@@ -83,8 +55,7 @@ class Service:
         self._membership = Membership(settings, database, reporter, is_application)
         reporter.ends_relay = self._membership.notice
         self._new_relay = new_relay
-        self._migrate = migrate
-        self._check_database = check_database
+        self._prepare_schema = prepare_schema
         self._delivered = 0
         self._started = asyncio.Event()
         # A context of its own, or every publish would join the trace of whoever started it.
@@ -174,14 +145,11 @@ class Service:
             group.cancel_scope.cancel()
 
     async def _prepare_database(self) -> None:
-        migrated = await _patiently(partial(ensure_schema, self._database, migrate=self._migrate))
-        if migrated:
-            self._reporter.log(logging.INFO, "Migrated the schema %r", self._database.schema)
-        await self._check_database()
-        await _patiently(self._membership.join)
-        # A database that takes no writes just now is no reason not to start. Claiming and pruning
-        # try these again.
+        await self._prepare_schema(self._reporter)
+        # A database that takes no writes just now is no reason not to start. The membership and
+        # the heartbeat try these again.
+        with suppress(asyncpg.ReadOnlySQLTransactionError):
+            await patiently(self._membership.store)
         with suppress(Exception):
             if await self._database.value("advance_sequence"):
                 self._reporter.log(logging.WARNING, "The sequence was behind, and was moved on")
-            await self._pruner.store_settings()

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from aioutbox._broker import Broker
 from aioutbox._retry import RetryPolicy
-from aioutbox._store.retention import Retention
 from aioutbox._topics import DEFAULT_SUBSCRIPTION
 
 DEFAULT_PUBLISH_TIMEOUT = 2.0
@@ -22,7 +21,8 @@ class Settings:
     concurrency: int
     lease: float
     stop_timeout: float
-    retention: Retention
+    retention: float | None
+    """Seconds, infinite to keep all, or None to go by what is stored."""
     subscription: str = DEFAULT_SUBSCRIPTION
     topics: tuple[str, ...] | None = None
     """None is all that the subscription has."""

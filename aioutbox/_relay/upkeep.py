@@ -1,4 +1,4 @@
-"""The relay's side chores: booking its rate, lifting the floor, and the backlog's size."""
+"""The relay's side chores: its rate, the floor, its backfill, and the backlog's size."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -11,6 +11,9 @@ from aioutbox._store.relay import RelayStore, Runner
 from aioutbox.events import Backlog
 
 BacklogReader = Callable[[], Awaitable[Backlog]]
+
+# The end of a transaction that a backfill waits for sends no wake-up.
+_BACKFILL_POLL = 0.1
 
 
 async def keep_rate(
@@ -32,6 +35,17 @@ async def lift_floor(store: RelayStore, run: Runner, asked: Signal) -> None:
     while await store.lift_floor(run):
         pass
     asked.clear()
+
+
+async def backfill(store: RelayStore, run: Runner, asked: Signal, wake: Callable[[], None]) -> None:
+    await asked.wait()
+    asked.clear()
+    if (further := await store.step_backfill(run)) is not None:
+        asked.set()
+    if further is False:
+        await asyncio.sleep(_BACKFILL_POLL)
+    else:
+        wake()
 
 
 async def report_backlog(read: BacklogReader, reporter: Reporter, interval: float) -> None:

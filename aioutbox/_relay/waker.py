@@ -7,6 +7,9 @@ go and tells all relays to poll.
 """
 
 import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import partial
 from math import inf
 from time import monotonic
 from typing import Any
@@ -24,6 +27,7 @@ from aioutbox._store.connections import (
     terminate,
 )
 from aioutbox._store.database import Database, Rows
+from aioutbox._store.relay import Runner
 from aioutbox.events import Listening
 
 # How often to find out whether a pooler is still in the way.
@@ -83,11 +87,14 @@ class Waker:
                 self._nudge.set()
                 raise
 
-    async def run_or_pool(self, name: str, *args: Any) -> Rows:
+    @asynccontextmanager
+    async def connected(self) -> AsyncIterator[Runner]:
         """Prefer the listening connection: it is awake already, and costs no pool's reset."""
         if self._connection is not None and self._source is self._database.source:
-            return await self.run(name, *args)
-        return await self._database.run(name, *args)
+            yield self.run
+        else:
+            async with self._database.connection() as connection:
+                yield partial(self._database.run_on, connection)
 
     async def listen(self) -> None:
         """Listen until the connection fails, or wait a while if that is not possible."""

@@ -3,7 +3,7 @@
 import json
 import secrets
 from collections.abc import Awaitable, Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from itertools import starmap
 from math import ceil
@@ -142,9 +142,6 @@ class RelayStore:
         # A heartbeat may have found a new server meanwhile.
         if self.bookmark is bookmark:
             self.bookmark = bookmark.after(**report["bookmark"])
-        if report["must_adopt"]:
-            # Without an epoch the next claim looks at everything, in case adopting breaks off.
-            self.bookmark = replace(self.bookmark, epoch=None)
         claimed = Claimed(
             rows=sorted(map(_as_row, answer), key=_seq_of),
             lines=sorted(starmap(Line, report["lines"] or ()), key=attrgetter("first")),
@@ -156,7 +153,7 @@ class RelayStore:
             expires_in=report["expires_in"],
             blocked=report["blocked"] or [],
             early=report["early"] or [],
-            must_adopt=report["must_adopt"],
+            backfilling=report["backfilling"],
         )
         return claimed, Settled(report["settled"])
 
@@ -164,9 +161,10 @@ class RelayStore:
         """True if any row was parked or became ready."""
         return bool((await run("park", self._subscription, seqs, self.bookmark.floor))[0][0])
 
-    async def adopt(self, run: Runner) -> bool:
-        """Take a batch of unrouted records. False once none is left."""
-        return bool((await run("adopt", self._subscription))[0][0])
+    async def step_backfill(self, run: Runner) -> bool | None:
+        """True if it got further, False if it waits for a transaction, None if there is none."""
+        further: bool | None = (await run("step_backfill", self._subscription))[0][0]
+        return further
 
     async def expire(self, run: Runner) -> int:
         """End a batch of the deliveries whose time is up, and count them."""

@@ -46,6 +46,10 @@ class Row(NamedTuple):
     replay: int
     report: None = None
 
+    @property
+    def expired_when_claimed(self) -> bool:
+        return self.expires_in is not None and self.expires_in <= 0
+
 
 def delivery_of(row: Row) -> Delivery:
     headers = {} if row.headers is None else json.loads(row.headers)
@@ -126,8 +130,8 @@ class Claimed(NamedTuple):
     """The seqs of rows that an earlier row of their key holds up. They are to be parked."""
     early: Sequence[tuple[str, str, int]] = ()
     """Topic, tenant and seq of rows whose key's earlier row has merely not been claimed yet."""
-    must_adopt: bool = False
-    """Nothing was leased, because unrouted records belong to this subscription and go first."""
+    backfilling: bool = False
+    """The subscription is being given earlier records, and some keys may wait for them."""
 
 
 class Returned(NamedTuple):

@@ -16,7 +16,7 @@ from aioutbox._store.sql import template
 
 _T = TypeVar("_T")
 # These describe the outbox and its running relays, and hold nothing that a test wrote.
-_KEPT_TABLES = {"setting", "subscription", "removed_subscription", "installed", "boot", "relay"}
+_KEPT_TABLES = {"backfill", "subscription", "removed_subscription", "installed", "boot", "relay"}
 
 
 class _AsyncConnection(Protocol):

@@ -18,7 +18,7 @@ END $$;
 
 -- A release is known by the schema version that it installs. A migration raises this number only
 -- if the releases before it could no longer work beside it.
-CREATE OR REPLACE FUNCTION oldest_served() RETURNS integer LANGUAGE sql STABLE RETURN 2;
+CREATE OR REPLACE FUNCTION oldest_served() RETURNS integer LANGUAGE sql STABLE RETURN 3;
 
 -- Statements pass their release's version, so a relay that runs through an upgrade finds out too.
 CREATE OR REPLACE FUNCTION admit(

@@ -1,7 +1,8 @@
 -- Order rests on queue_seq. A move by logical replication leaves it behind the rows, and then new
--- records would overtake old ones.
+-- records would overtake old ones. A script that resyncs it can set it behind what relays have
+-- seen, and then they would never look at the new records.
 --
--- Two of these run with the owner's rights, since a writer may neither read the queue nor set the
+-- Three of these run with the owner's rights, since a writer may neither read the queue nor set the
 -- sequence. Their bodies are bound to their objects, so no search_path can redirect them.
 
 CREATE OR REPLACE FUNCTION subscription_ids() RETURNS integer[] LANGUAGE sql STABLE
@@ -17,7 +18,10 @@ BEGIN ATOMIC
         (SELECT max((SELECT q.seq FROM queue q WHERE q.subscription = sub AND q.seq > s.drawn
                      ORDER BY q.seq DESC LIMIT 1)) FROM unnest(subscription_ids()) sub),
         (SELECT CASE WHEN l.seq > s.drawn THEN l.seq END FROM log l
-         ORDER BY l.created_at DESC LIMIT 1))
+         ORDER BY l.created_at DESC LIMIT 1),
+        -- Sequences ignore snapshots, so queue_seq is read again, after seen_seq.
+        (SELECT seen FROM pg_sequence_last_value('seen_seq') seen
+         WHERE seen > (SELECT last_value - (NOT is_called)::integer FROM queue_seq)))
     FROM (SELECT last_value - (NOT is_called)::integer AS drawn FROM queue_seq) s;
 END;
 
@@ -34,11 +38,19 @@ BEGIN ATOMIC
     END;
 END;
 
+CREATE OR REPLACE FUNCTION note_seen() RETURNS bigint LANGUAGE sql SECURITY DEFINER
+BEGIN ATOMIC
+    SELECT setval('seen_seq', drawn) FROM pg_sequence_last_value('queue_seq') drawn
+    WHERE drawn > coalesce(pg_sequence_last_value('seen_seq'), 0);
+END;
+
 -- The tables' owner, and not a superuser who happens to migrate.
 DO $$
 DECLARE
     owner regrole := (SELECT c.relowner FROM pg_class c WHERE c.oid = 'log'::regclass);
 BEGIN
+    EXECUTE 'ALTER SEQUENCE seen_seq OWNER TO ' || owner;
+    EXECUTE 'ALTER FUNCTION note_seen OWNER TO ' || owner;
     EXECUTE 'ALTER FUNCTION seq_overrun OWNER TO ' || owner;
     EXECUTE 'ALTER FUNCTION advance_sequence OWNER TO ' || owner;
 END $$;

@@ -4,7 +4,11 @@
 -- Claims rely on the transaction having its id before it draws a seq or a turn.
 CREATE OR REPLACE FUNCTION next_seq() RETURNS bigint
 LANGUAGE sql RETURN CASE
-    WHEN require_sound_sequence() AND pg_current_xact_id() IS NOT NULL THEN nextval('queue_seq')
+    WHEN require_sound_sequence() AND pg_current_xact_id() IS NOT NULL
+        AND (coalesce(pg_sequence_last_value('seen_seq'), 0)
+                 <= coalesce(pg_sequence_last_value('queue_seq'), 0)
+             OR advance_sequence(false) IS NOT NULL)
+    THEN nextval('queue_seq')
 END;
 
 CREATE OR REPLACE FUNCTION record_size(payload bytea, headers text) RETURNS integer

@@ -91,11 +91,17 @@ BEGIN
         INSERT INTO done (subscription, outcome, tried, block, first, last, count, ids, seqs)
         SELECT g.subscription, 'cancelled', false, block_of(its_seq), its_seq, its_seq, 1,
                ARRAY[record_id], ARRAY[its_seq]
-        FROM gone g WHERE NOT forget
+        FROM (
+            -- A delivery that ended untried, as by a skip, could otherwise be sent after all.
+            SELECT subscription FROM gone
+            UNION
+            SELECT d.subscription + 0 FROM done d
+            WHERE d.block = block_of(its_seq) AND its_seq = ANY (d.seqs) AND record_id = ANY (d.ids)
+            GROUP BY 1 HAVING bool_and(d.outcome <> 'cancelled')) g
+        WHERE NOT forget
     )
     INSERT INTO recheck (subscription, key_hash)
-    SELECT g.subscription, g.key_hash FROM gone g
-    WHERE g.key_hash IS NOT NULL AND g.subscription IN (SELECT s.id FROM subscription s);
+    SELECT g.subscription, g.key_hash FROM gone g WHERE g.key_hash IS NOT NULL;
     IF FOUND THEN
         PERFORM wake();
     END IF;

@@ -78,16 +78,6 @@ BEGIN
         WHERE NOT EXISTS (SELECT FROM pauses_of(sub, l.topic, l.tenant)));
 END $$;
 
--- The records from a seq on that no subscription took when they were written, and this one does.
-CREATE OR REPLACE FUNCTION unrouted_rows(sub integer, its_pattern text, since bigint)
-RETURNS TABLE (subscription integer, seq bigint) LANGUAGE sql STABLE
-BEGIN ATOMIC
-    SELECT q.subscription, q.seq FROM queue q
-    WHERE q.subscription = (SELECT * FROM unrouted()) AND q.seq >= since
-      AND (its_pattern IS NULL OR q.topic ~ its_pattern)
-    ORDER BY q.seq;
-END;
-
 CREATE OR REPLACE FUNCTION next_due(sub integer) RETURNS SETOF timestamptz LANGUAGE sql STABLE
 BEGIN ATOMIC
     SELECT q.due FROM queue q

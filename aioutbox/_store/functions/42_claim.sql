@@ -47,14 +47,14 @@ DECLARE
     locked tid[];
     bytes bigint;
     last_keyed bigint;
-    must_adopt boolean;
+    job backfill;
     followers tid[];
     blockers jsonb;
     blocked bigint[];
     early json;
     rests json;
 BEGIN
-    SELECT (SELECT * FROM incarnation()) AS boot, s.epoch, s.pattern, s.filling,
+    SELECT (SELECT * FROM incarnation()) AS boot, s.epoch,
            (SELECT true FROM pause LIMIT 1) AS has_pauses,
            (SELECT true FROM rest r WHERE r.subscription = sub AND r.turn >= since
             ORDER BY r.turn LIMIT 1) AS has_rests,
@@ -99,7 +99,7 @@ BEGIN
         SELECT p.lines, stirred OR p.more INTO lines, stirred FROM past_expired(sub, lines) p;
     END IF;
 
-    IF lines <> '{}' AND NOT outbox.filling THEN
+    IF lines <> '{}' THEN
         SELECT array_agg(c.tid), sum(c.size), max(c.seq) FILTER (WHERE c.key_hash IS NOT NULL)
         INTO locked, bytes, last_keyed FROM (
             SELECT r.* FROM unnest(lines) l, LATERAL (
@@ -110,7 +110,7 @@ BEGIN
                 ORDER BY q.turn LIMIT l.quota FOR UPDATE SKIP LOCKED) r
             LIMIT ask.rows) c;
     END IF;
-    IF ask.newest <> '{}' AND NOT outbox.filling THEN
+    IF ask.newest <> '{}' THEN
         locked := locked || lock_newest(sub, ask.newest, ask.last_seq);
         bytes := NULL;
         last_keyed := CASE WHEN locked IS NOT NULL THEN last_drawn() END;
@@ -118,12 +118,6 @@ BEGIN
 
     -- A writer may have committed since the first snapshot, with a row that goes before ours.
     since := least(since, lowest_of_ended(ask.open_ids, ask.open_since, pg_current_snapshot()));
-    must_adopt := EXISTS (SELECT FROM unrouted_rows(
-        sub, outbox.pattern, CASE WHEN outbox.epoch = ask.epoch THEN since ELSE 0 END));
-    IF must_adopt THEN
-        locked := NULL;
-        last_keyed := NULL;
-    END IF;
     IF last_keyed IS NOT NULL THEN
         floor := first_fresh(sub, least(floor, since), top + 1);
         followers := lock_followers(ask, locked);
@@ -132,6 +126,12 @@ BEGIN
             SELECT sum(q.size), max(q.seq) INTO bytes, last_keyed FROM queue q
             WHERE q.ctid = ANY (locked);
         END IF;
+    END IF;
+    -- Only now: whatever a backfill gives after this look, find_blockers() will see.
+    SELECT * INTO job FROM backfill b WHERE b.subscription = sub AND b.began_at IS NOT NULL;
+    IF FOUND AND last_keyed IS NOT NULL THEN
+        locked := put_off_for(job, locked);
+        outbox.due := (SELECT * FROM next_due(sub));
     END IF;
     IF locked IS NOT NULL AND (bytes <= ask.bytes) IS NOT TRUE THEN
         locked := within_budget(locked, ask.bytes);
@@ -181,13 +181,14 @@ BEGIN
         FROM leased q LEFT JOIN LATERAL (SELECT * FROM log WHERE log.id = q.id OFFSET 0) l ON true;
     END IF;
 
+    PERFORM note_seen();
     -- Where each line goes on. That is never past a row that was skipped for a lock.
     SELECT json_build_object(
         'lines', json_agg(json_build_array(n.topic, n.tenant, n.state, n.first)),
         'blocked', blocked, 'early', early,
         'recheck', (SELECT true FROM recheck r WHERE r.subscription = sub LIMIT 1),
-        'rests', rests, 'settled', settled,
-        'must_adopt', must_adopt, 'expires_in', date_part('epoch', outbox.expiry) - moment,
+        'rests', rests, 'settled', settled, 'backfilling', job.began_at IS NOT NULL,
+        'expires_in', date_part('epoch', outbox.expiry) - moment,
         'stirred', stirred, 'due_in', date_part('epoch', outbox.due - clock_timestamp()),
         'bookmark', json_build_object(
             'epoch', outbox.epoch, 'top', top, 'floor', floor, 'own_id', own_id, 'snapshot', seen))

@@ -121,6 +121,8 @@ BEGIN
     DELETE FROM relay r WHERE r.id = me;
     DELETE FROM trouble t WHERE t.relay = me;
     PERFORM reap(me, '{}', 9223372036854775807), pg_notify(channel(), 'poll');
+    -- If its subscription was removed, what it held is still to be ended.
+    PERFORM abandon();
 END $$;
 
 CALL pin_plans('{heartbeat, leave}', writing => true);

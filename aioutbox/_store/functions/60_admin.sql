@@ -55,7 +55,7 @@ DECLARE
 BEGIN
     RETURN QUERY
     WITH named AS MATERIALIZED (
-        SELECT asked.id, l.seq, l.skipped, l.created_at,
+        SELECT asked.id, l.seq,
                CASE WHEN l.id IS NULL THEN seqs_of(asked.id) ELSE l.seq || l.replays END AS seqs
         FROM unnest(record_ids) asked(id)
         LEFT JOIN LATERAL (SELECT * FROM log WHERE log.id = asked.id OFFSET 0) l ON true
@@ -76,14 +76,9 @@ BEGIN
                k.outcome IS NULL OR k.subscription = ANY (existing) AS current
         FROM (SELECT * FROM known
               UNION ALL
-              -- What schema version 1 finished is in no block of done. It counts as finished for
-              -- the subscription 0, which took over all that was written before it existed.
-              SELECT n.id, 0, n.seq,
-                     CASE WHEN n.skipped THEN 'skipped' ELSE 'delivered' END::outcome,
-                     NULL, NULL
-              FROM named n
-              WHERE n.created_at < (SELECT s.created_at FROM subscription s WHERE s.id = 0)
-                 OR n.seq IS NOT NULL AND n.id NOT IN (SELECT id FROM known)) k
+              -- A record of which nothing else is left, as after an edit by hand, counts as done.
+              SELECT n.id, 0, n.seq, 'delivered'::outcome, NULL, NULL FROM named n
+              WHERE n.seq IS NOT NULL AND n.id NOT IN (SELECT id FROM known)) k
         ORDER BY k.id, k.subscription, k.outcome IS NOT NULL, k.at DESC NULLS LAST
     )
     -- An end with no subscription, or with one that is gone, counts only if there is nothing else.
@@ -91,6 +86,15 @@ BEGIN
     FROM (SELECT *, bool_or(current) OVER (PARTITION BY id) AS any_current FROM latest) s
     WHERE s.current OR NOT s.any_current;
 END $$;
+
+-- Those of the records that were ever cancelled, whatever has happened to them since.
+CREATE OR REPLACE FUNCTION cancelled_among(record_ids uuid[]) RETURNS SETOF uuid LANGUAGE sql STABLE
+BEGIN ATOMIC
+    SELECT l.id FROM log l WHERE l.id = ANY (record_ids) AND (l.cancelled OR (l.id, l.seq) IN (
+        SELECT unnest(d.ids), unnest(d.seqs) FROM done d
+        WHERE d.outcome = 'cancelled' AND d.block = ANY (ARRAY(
+            SELECT DISTINCT block_of(r.seq) FROM log r WHERE r.id = ANY (record_ids)))));
+END;
 
 -- A replay by id may take anything that still has a payload. A bulk one respects expires_at too.
 CREATE OR REPLACE FUNCTION may_replay(erased boolean, expires_at timestamptz, in_bulk boolean)
@@ -126,6 +130,7 @@ BEGIN
                        END AS takers) t
             WHERE e.subs IS NOT NULL AND t.takers <> '{}'
               AND may_replay(l.erased, l.expires_at, outcomes IS NOT NULL)
+              AND (outcomes IS NULL OR l.id NOT IN (SELECT * FROM cancelled_among(ids)))
             ORDER BY l.created_at, l.seq) d
     ), again AS (
         UPDATE log l SET replays = l.replays || p.seq, replay = l.replay + 1

@@ -4,6 +4,7 @@
 CREATE OR REPLACE FUNCTION erase(wanted uuid[]) RETURNS text LANGUAGE plpgsql AS $$
 DECLARE
     locked uuid[];
+    absent uuid[];
     subs integer[];
     its_seqs bigint[];
     tids tid[];
@@ -19,18 +20,21 @@ BEGIN
         RETURN json_build_object('erased', 0, 'remaining', wanted);
     END IF;
 
-    -- The lock keeps replays away. A record whose log row was deleted by hand has none to take.
+    -- The lock keeps replays away.
     locked := ARRAY(SELECT l.id FROM log l WHERE l.id = ANY (wanted) FOR UPDATE SKIP LOCKED);
-    locked := locked || ARRAY(
-        SELECT w FROM unnest(wanted) w WHERE (SELECT true FROM log l WHERE l.id = w) IS NULL);
+    -- A record whose log row was deleted by hand may still have deliveries. One snapshot finds both,
+    -- so that a record which commits meanwhile is left whole.
+    SELECT coalesce(array_agg(DISTINCT w), '{}'), array_agg(seq) FILTER (WHERE seq IS NOT NULL)
+    INTO absent, its_seqs FROM unnest(wanted) w LEFT JOIN unnest(seqs_of(w)) seq ON true
+    WHERE (SELECT true FROM log l WHERE l.id = w) IS NULL;
     subs := subscription_ids();
-    its_seqs := ARRAY(SELECT unnest(seqs_of(i)) FROM unnest(locked) i);
+    its_seqs := its_seqs || ARRAY(SELECT unnest(seqs_of(i)) FROM unnest(locked) i);
     tids := ARRAY(
         SELECT q.ctid FROM rows_at(subs, its_seqs) r, LATERAL (
             SELECT ctid FROM queue
             WHERE subscription = r.subscription AND seq BETWEEN r.seq AND r.seq
             ORDER BY seq FOR UPDATE SKIP LOCKED) q
-        WHERE (r.id IN (SELECT unnest(locked))) IS TRUE);
+        WHERE (r.id IN (SELECT unnest(locked || absent))) IS TRUE);
     -- Only now, or a claim that held one of them a moment ago would be missed.
     live := ARRAY(SELECT c.token FROM live_claims() c);
     -- "+ 0", or the planner would walk an index to avoid a sort.
@@ -38,7 +42,7 @@ BEGIN
     FROM queue q WHERE q.ctid = ANY (tids) AND (q.claim = ANY (live)) IS NOT TRUE
     GROUP BY q.subscription + 0;
 
-    finished := ARRAY(SELECT unnest(locked) EXCEPT SELECT r.id FROM rows_at(subs, its_seqs) r);
+    finished := ARRAY(SELECT unnest(locked || absent) EXCEPT SELECT r.id FROM rows_at(subs, its_seqs) r);
     remaining := ARRAY(SELECT unnest(wanted) EXCEPT SELECT unnest(finished));
 
     -- Records that share an entry, or a flow, share the text of its error, and so all lose it.
@@ -48,7 +52,7 @@ BEGIN
       AND (SELECT true FROM unnest(d.ids) i WHERE i IN (SELECT unnest(finished)) LIMIT 1);
     WITH emptied AS (
         UPDATE log l SET erased = true, payload = '', headers = NULL, key = NULL
-        WHERE l.id = ANY (finished) AND NOT l.erased
+        WHERE l.id = ANY (ARRAY(SELECT unnest(finished) EXCEPT SELECT unnest(absent))) AND NOT l.erased
         RETURNING l.topic, coalesce(l.tenant, '') AS tenant
     ), untold AS (
         UPDATE trouble t SET error = 'The error was erased with a record.'

@@ -16,18 +16,23 @@ END $$;
 -- Every write runs the expression, so one that does not compile must never be stored.
 CREATE OR REPLACE FUNCTION store_topics(sub integer, its_topics text[], its_pattern text)
 RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    old_pattern text := (SELECT * FROM takes(sub));
 BEGIN
     PERFORM regexp_match('', its_pattern);
     UPDATE subscription s SET topics = its_topics, pattern = its_pattern, epoch = s.epoch + 1
     WHERE s.id = sub AND s.topics IS DISTINCT FROM its_topics;
-    PERFORM wake();
+    IF FOUND THEN
+        PERFORM open_backfill(sub, old_pattern, NULL);
+    END IF;
 EXCEPTION WHEN invalid_regular_expression THEN
     RAISE 'The topics are too many or too complex for PostgreSQL. Use fewer, wider patterns.'
     USING ERRCODE = 'AO012';
 END $$;
 
 -- The caller holds the lock. Before there is any subscription, records wait under the id 0. So the
--- very first gets that id if it takes every topic, and then no record has to be moved.
+-- very first gets that id if it takes every topic, and then no record has to be moved. It does not
+-- while a writer is open, since the topics of that one's records could not be shared.
 CREATE OR REPLACE FUNCTION create_subscription(its_name text, patterns jsonb) RETURNS integer
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -36,14 +41,24 @@ DECLARE
     sub integer := coalesce(
         1 + greatest((SELECT max(s.id) FROM subscription s),
                      (SELECT max(r.id) FROM removed_subscription r)),
-        (given.topics IS NOT NULL)::integer);
+        (given.topics IS NOT NULL OR EXISTS (
+            SELECT FROM pg_locks l WHERE l.relation = 'log'::regclass AND l.mode = 'RowExclusiveLock'
+        ))::integer);
 BEGIN
     IF twin IS NOT NULL THEN
         RAISE 'The subscription % differs from % only in letter case. Spell it alike, or choose '
             'another name.', quote_literal(its_name), quote_literal(twin) USING ERRCODE = 'AO012';
     END IF;
-    INSERT INTO subscription (id, name) VALUES (sub, its_name);
-    PERFORM store_topics(sub, given.topics, given.pattern);
+    INSERT INTO subscription (id, name, retention) VALUES (sub, its_name, CASE
+        WHEN EXISTS (SELECT FROM subscription) THEN (SELECT retention FROM setting) ELSE 7 * 86400 END);
+    INSERT INTO backfill (subscription) VALUES (sub);
+    IF sub = 0 THEN
+        INSERT INTO shared_topic (topic, since)
+        SELECT DISTINCT topic, '-infinity'::timestamptz
+        FROM unnest(enum_range(NULL::delivery_state)) state, topics_in(0, state) topic;
+    ELSE
+        PERFORM store_topics(sub, given.topics, given.pattern), open_backfill(sub, '^$', NULL);
+    END IF;
     RETURN sub;
 END $$;
 
@@ -61,7 +76,8 @@ DECLARE
 BEGIN
     SELECT *, make_interval(secs => w.give_up_after) AS patience INTO me
     FROM json_to_record(wanted::json) w(
-        name text, patterns jsonb, give_up_after float8, routed boolean, is_application boolean);
+        name text, patterns jsonb, give_up_after float8, routed boolean, retention float8,
+        is_application boolean);
     IF NOT EXISTS (SELECT FROM subscription s WHERE s.name = me.name) THEN
         others := (SELECT string_agg(s.name, ', ' ORDER BY s.name) FROM subscription s);
         IF others IS NOT NULL AND NOT me.is_application THEN
@@ -82,12 +98,15 @@ BEGIN
     IF NOT me.is_application THEN
         me.routed := me.routed OR its.routed;
         me.patience := its.give_up_after;
+        me.retention := NULL;
     END IF;
-    IF (its.routed, its.give_up_after) IS DISTINCT FROM (me.routed, me.patience) THEN
-        UPDATE subscription s SET routed = me.routed, give_up_after = me.patience
+    me.retention := coalesce(me.retention, its.retention);
+    IF (its.routed, its.give_up_after, its.retention)
+        IS DISTINCT FROM (me.routed, me.patience, me.retention) THEN
+        UPDATE subscription s SET routed = me.routed, give_up_after = me.patience, retention = me.retention
         WHERE s.id = its.id;
     END IF;
-    RETURN (SELECT json_build_object('topics', s.topics, 'filling', s.filling)
+    RETURN (SELECT json_build_object('topics', s.topics, 'has_retention', s.retention IS NOT NULL)
             FROM subscription s WHERE s.id = its.id);
 END $$;
 
@@ -107,12 +126,7 @@ BEGIN
     RETURN sub;
 END $$;
 
--- What `fill` and `end_fill` need, as JSON. `since` is NULL if no history is wanted.
-CREATE OR REPLACE FUNCTION fill_wanted(sub integer) RETURNS text LANGUAGE sql STABLE
-RETURN (SELECT json_build_object('id', s.id, 'pattern', s.pattern, 'since', s.fill_since)::text
-        FROM subscription s WHERE s.id = sub);
-
--- Set the patterns exactly. With `since`, or after a fill that broke off, it is left filling.
+-- Set the patterns exactly. With `since`, its backfill also gives it the history.
 CREATE OR REPLACE FUNCTION subscribe(its_name text, patterns text, since timestamptz) RETURNS text
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -121,13 +135,11 @@ DECLARE
     sub integer := coalesce((SELECT s.id FROM subscription s WHERE s.name = its_name),
                             create_subscription(its_name, patterns::jsonb));
 BEGIN
-    IF since IS NOT NULL THEN
-        PERFORM keep_pruning_away();
-        UPDATE subscription s SET filling = true, fill_since = least(s.fill_since, since)
-        WHERE s.id = sub;
-    END IF;
     PERFORM store_topics(sub, given.topics, given.pattern);
-    RETURN fill_wanted(sub);
+    IF since IS NOT NULL THEN
+        PERFORM open_backfill(sub, '', since);
+    END IF;
+    RETURN describe_backfill(sub);
 END $$;
 
 -- Its deliveries are left to `abandon`. False if there is none of that name.
@@ -135,12 +147,14 @@ CREATE OR REPLACE FUNCTION unsubscribe(its_name text) RETURNS boolean LANGUAGE p
 DECLARE
     locked boolean := lock_subscriptions();
     sub integer;
+    kept float8;
 BEGIN
-    DELETE FROM subscription s WHERE s.name = its_name RETURNING s.id INTO sub;
+    DELETE FROM subscription s WHERE s.name = its_name RETURNING s.id, s.retention INTO sub, kept;
     IF sub IS NULL THEN
         RETURN false;
     END IF;
-    INSERT INTO removed_subscription (id, name) VALUES (sub, its_name);
+    INSERT INTO removed_subscription (id, name, retention) VALUES (sub, its_name, kept);
+    DELETE FROM backfill b WHERE b.subscription = sub;
     DELETE FROM pause p WHERE p.subscription = sub;
     DELETE FROM rest r WHERE r.subscription = sub;
     DELETE FROM trouble t WHERE t.subscription = sub;
@@ -150,30 +164,32 @@ BEGIN
 END $$;
 
 -- End a batch of the deliveries of each removed subscription, and count them. Pruning calls it too,
--- for those that were committed after the removal.
+-- for those that were committed after the removal. One that a relay still holds stays, because its
+-- publish may yet start, and an erase must know that.
 CREATE OR REPLACE FUNCTION abandon() RETURNS integer LANGUAGE plpgsql AS $$
 DECLARE
     began boolean := require_read_committed();
+    locked tid[] := ARRAY(
+        SELECT b.tid FROM removed_subscription r, LATERAL (
+            SELECT ctid AS tid FROM queue
+            WHERE subscription = r.id AND (claim IN (SELECT c.token FROM live_claims() c)) IS NOT TRUE
+            ORDER BY seq LIMIT 10000 FOR UPDATE SKIP LOCKED) b);
+    -- Asked again, or a claim that held one of them a moment ago would be missed.
+    live bigint[] := ARRAY(SELECT c.token FROM live_claims() c);
     ended integer;
 BEGIN
-    WITH gone AS (
-        DELETE FROM queue q WHERE q.ctid = ANY (ARRAY(
-            SELECT b.tid FROM removed_subscription r, LATERAL (
-                SELECT ctid AS tid FROM queue WHERE subscription = r.id
-                ORDER BY seq LIMIT 10000 FOR UPDATE SKIP LOCKED) b))
-        RETURNING q.subscription, q.id, q.seq,
-                  q.claim IS NOT NULL OR q.tried
-                      OR q.ready_at < (SELECT * FROM steady_since()) AS tried
-    ), noted AS (
-        INSERT INTO done (subscription, outcome, block, tried, reason, first, count, ids, seqs)
-        SELECT g.subscription, 'discarded', block_of(g.seq), g.tried,
-               'Its subscription was removed',
-               min(g.seq), count(*), array_agg(g.id), array_agg(g.seq)
-        FROM gone g GROUP BY 1, 3, 4
-    )
-    SELECT count(*) INTO ended FROM gone;
-    RETURN ended;
+    -- "+ 0", or the planner would walk an index to avoid a sort.
+    SELECT sum(remove(s.sub, s.seqs, s.claims, 'discarded', 0, 'Its subscription was removed'))
+    INTO ended FROM (
+        SELECT q.subscription + 0 AS sub, array_agg(q.seq) AS seqs, array_agg(q.claim) AS claims
+        FROM queue q WHERE q.ctid = ANY (locked) AND (q.claim = ANY (live)) IS NOT TRUE GROUP BY 1) s;
+    -- No relay would ever look at these.
+    DELETE FROM recheck r WHERE r.subscription NOT IN (SELECT s.id FROM subscription s);
+    RETURN coalesce(ended, 0);
 END $$;
+
+CREATE OR REPLACE FUNCTION is_filling(sub integer) RETURNS boolean LANGUAGE sql STABLE
+RETURN EXISTS (SELECT FROM backfill b WHERE b.subscription = sub AND b.since IS NOT NULL);
 
 CREATE OR REPLACE FUNCTION live_relays(sub integer) RETURNS bigint LANGUAGE sql STABLE
 RETURN (SELECT count(*) FROM relay r WHERE r.subscription = sub AND r.expires_at > now());
@@ -182,7 +198,8 @@ CREATE OR REPLACE FUNCTION list_subscriptions() RETURNS json LANGUAGE plpgsql ST
 BEGIN
     RETURN (
         SELECT coalesce(json_agg(json_build_object(
-            'name', s.name, 'topics', s.topics, 'created_at', s.created_at, 'filling', s.filling,
+            'name', s.name, 'topics', s.topics, 'created_at', s.created_at, 'filling', is_filling(s.id),
+            'retention', nullif(s.retention, 'Infinity'),
             'give_up_after', date_part('epoch', s.give_up_after),
             'relays', live_relays(s.id)
         ) ORDER BY s.name), '[]') FROM subscription s);

@@ -43,7 +43,7 @@ BEGIN
             'pause', (SELECT describe_pause(p) FROM pauses_of(sub, its_topic, its_tenant) p
                       ORDER BY p.paused_at LIMIT 1),
             'relays', live_relays(sub),
-            'filling', EXISTS (SELECT FROM subscription s WHERE s.id = sub AND s.filling),
+            'filling', is_filling(sub),
             'rest_until', (SELECT r.until FROM rest r WHERE r.until > now()
                            AND (r.subscription, r.topic, r.tenant) = (sub, its_topic, its_tenant)),
             'trouble', t.kind, 'since', t.since, 'error', t.error)

@@ -3,7 +3,9 @@ CREATE OR REPLACE FUNCTION lately_delivered()
 RETURNS TABLE (subscription integer, topic text, at timestamptz) LANGUAGE sql STABLE
 BEGIN ATOMIC
     SELECT d.subscription, (SELECT l.topic FROM log l WHERE l.id = d.id), max(d.at)
-    FROM (SELECT subscription, at, outcome, ids[1] AS id FROM done ORDER BY at DESC LIMIT 1000) d
+    FROM subscription s, LATERAL (
+        SELECT subscription, at, outcome, ids[1] AS id FROM done WHERE subscription = s.id
+        ORDER BY at DESC LIMIT 1000) d
     WHERE d.outcome = 'delivered' GROUP BY 1, 2;
 END;
 
@@ -155,7 +157,7 @@ BEGIN
                                 pending + progress DESC, tenant, sub LIMIT most_others)) t),
             'subscriptions', ARRAY(
                 SELECT json_build_object(
-                    'name', s.name, 'filling', s.filling, 'relays', live_relays(s.id),
+                    'name', s.name, 'filling', is_filling(s.id), 'relays', live_relays(s.id),
                     'paused_at', (SELECT min(p.paused_at) FROM pauses_of(s.id, '', '') p))
                 FROM subscription s WHERE s.id = ANY (subs) ORDER BY s.id),
             'troubles', ARRAY(

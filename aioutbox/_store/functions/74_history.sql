@@ -80,20 +80,21 @@ CREATE OR REPLACE FUNCTION throughput(step_seconds float8, steps integer, sub in
 RETURNS json LANGUAGE plpgsql STABLE AS $$
 DECLARE
     step interval := make_interval(secs => step_seconds);
+    subs integer[] := subscriptions_meant(sub);
     most integer := greatest(100, 30000 / steps);
 BEGIN
     RETURN (
-        SELECT json_agg(json_build_object('at', s.start, 'count', CASE
-            WHEN d.batches < most THEN d.count
-            ELSE round(d.count * step_seconds
-                       / greatest(extract(epoch FROM d.last - s.start), 1e-3))
-        END) ORDER BY s.start)
-        FROM (SELECT now() - step * back AS start FROM generate_series(1, steps) back) s,
-        LATERAL (SELECT count(*) AS batches, max(b.at) AS last,
-                        coalesce(sum(b.count) FILTER (
-                            WHERE sub IS NULL OR b.subscription = sub), 0) AS count
-                 FROM (SELECT * FROM done WHERE at >= s.start AND at < s.start + step
-                       ORDER BY at LIMIT most) b) d);
+        SELECT json_agg(json_build_object('at', s.start, 'count', (
+            SELECT sum(CASE
+                WHEN d.batches < most THEN d.count
+                ELSE round(d.count * step_seconds
+                           / greatest(extract(epoch FROM d.last - s.start), 1e-3)) END)
+            FROM unnest(subs) its, LATERAL (
+                SELECT count(*) AS batches, max(b.at) AS last, coalesce(sum(b.count), 0) AS count
+                FROM (SELECT * FROM done
+                      WHERE subscription = its AND at >= s.start AND at < s.start + step
+                      ORDER BY at LIMIT most) b) d)) ORDER BY s.start)
+        FROM (SELECT now() - step * back AS start FROM generate_series(1, steps) back) s);
 END $$;
 
 CALL pin_plans('{failure_groups, throughput}', writing => false);

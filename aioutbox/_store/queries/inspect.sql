@@ -57,7 +57,8 @@ WHERE {schema}.admit({version});
 
 -- name: count_prunable
 SELECT coalesce(sum(count), 0)::text FROM {schema}.done
-WHERE at < $1::text::timestamptz AND {schema}.admit({version});
+WHERE subscription = ANY ({schema}.subscription_ids()) AND at < $1::text::timestamptz
+  AND {schema}.admit({version});
 
 -- name: time_ago
 SELECT to_json(greatest(now() - make_interval(secs => $1), 'epoch'))::text

@@ -16,8 +16,8 @@ SELECT {schema}.book_rate({schema}.admit({version}), $1, $2);
 -- name: lift_floor
 SELECT {schema}.lift_floor({schema}.admit({version}), $1, $2);
 
--- name: adopt
-SELECT {schema}.adopt({schema}.admit({version}), $1);
+-- name: step_backfill
+SELECT {schema}.step_backfill({schema}.admit({version}), $1);
 
 -- name: expire
 SELECT {schema}.expire({schema}.admit({version}), $1, $2);

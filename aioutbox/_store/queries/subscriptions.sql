@@ -10,19 +10,15 @@ SELECT {schema}.list_subscriptions()::text WHERE {schema}.admit({version});
 -- name: subscribe
 SELECT {schema}.subscribe($1, $2, $3::text::timestamptz) WHERE {schema}.admit({version});
 
--- name: possible_writers
-SELECT json_object_agg(w.transaction, w.pid)::text FROM {schema}.possible_writers() w;
+-- name: advance_backfill
+SELECT to_json({schema}.step_backfill({schema}.admit({version}), $1))::text;
 
--- name: adopt_for
-SELECT to_json({schema}.adopt(true, $1))::text WHERE {schema}.admit({version});
+-- name: describe_backfill
+SELECT {schema}.describe_backfill($1) WHERE {schema}.admit({version});
 
--- name: fill
-SELECT to_json(f)::text
-FROM {schema}.fill($1, $2, $3::text::timestamptz, $4::text::timestamptz, $5) f
-WHERE {schema}.admit({version});
-
--- name: end_fill
-SELECT {schema}.end_fill($1, $2, $3::text::timestamptz) WHERE {schema}.admit({version});
+-- name: step_all_backfills
+SELECT bool_or({schema}.step_backfill({schema}.admit({version}), subscription))
+FROM {schema}.backfill WHERE began_at IS NOT NULL;
 
 -- name: unsubscribe
 SELECT to_json({schema}.unsubscribe($1))::text WHERE {schema}.admit({version});
