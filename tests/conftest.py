@@ -1,6 +1,7 @@
 import asyncio
 import os
 from contextlib import AsyncExitStack
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
@@ -54,3 +55,9 @@ def empty_dsn(outbox_postgres):  # noqa: F811
     dsn = outbox_postgres.create_database()
     yield dsn
     outbox_postgres.drop_database(dsn)
+
+
+@pytest.fixture(params=[-3, 3], ids=["slow clock", "fast clock"])
+def wrong_clock(request, time_machine):
+    """This process's clock is days away from the database's."""
+    time_machine.move_to(datetime.now(UTC) + timedelta(days=request.param))

@@ -118,11 +118,12 @@ class Admin(ChangeCalls, PauseCalls, SubscriptionCalls, EraseCall):
         """
         count("limit", limit, most=MAX_PAGE)
         flag("newest_first", newest_first)
-        selection, cursor = Selection.of(filters), checked_cursor(cursor)
+        cursor = checked_cursor(cursor)
         allowed = float("inf") if patience is None else duration("patience", patience)
         deadline, reach = time.monotonic() + allowed, max(_FIRST_REACH, limit)
         records: tuple[RecordInfo, ...] = ()
         with self._connected():
+            selection = await self._selection(filters)
             name = await self._names.subscription(selection.subscription)
             selection = replace(selection, subscription=name)
             wanted = await self._names.search_for(selection) | {"newest_first": newest_first}
@@ -136,9 +137,9 @@ class Admin(ChangeCalls, PauseCalls, SubscriptionCalls, EraseCall):
 
     async def count(self, *, on_progress: Progress = None, **filters: Unpack[Filters]) -> int:
         """How many records `list` would give. It is exact, so it takes as long as their search."""
-        total, selection = 0, Selection.of(filters)
+        total = 0
         with self._connected():
-            async for found in self._search("find_count", selection):
+            async for found in self._search("find_count", await self._selection(filters)):
                 total = report(total + found, on_progress)
         return total
 

@@ -2,11 +2,12 @@
 
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractContextManager
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Any, TypeAlias
 
-from aioutbox._admin.filters import Selection
+from aioutbox._admin.filters import Filters, Selection
 from aioutbox._admin.names import Names
+from aioutbox._admin.times import moment
 from aioutbox._store.admin import AdminStore, Search
 
 Progress: TypeAlias = Callable[[int], object] | None
@@ -24,6 +25,13 @@ class Calls:
 
     def _connected(self) -> AbstractContextManager[None]:
         return self._store.database.source.kept_open()
+
+    async def _selection(self, filters: Filters) -> Selection:
+        times = {name: filters.get(name) for name in ("since", "until")}
+        # Read by this machine's clock first, only so that a typo is refused before connecting.
+        local = datetime.now(UTC)
+        given = [moment(name, value, local) for name, value in times.items() if value is not None]
+        return Selection.of(filters, await self._store.now() if given else None)
 
     async def _search(
         self, search: Search, selection: Selection, as_of: datetime | None = None

@@ -36,9 +36,11 @@ class ChangeCalls(Calls):
         Records that are written, or that fail, after `as_of` are left out. That is the start of
         the search, unless an earlier result's is given.
         """
-        selection, packed, total = Selection.of(filters).for_a_change(), bytearray(), 0
+        packed, total = bytearray(), 0
         with self._connected():
-            began = await self._store.time_ago(0) if as_of is None else moment("as_of", as_of)
+            selection = (await self._selection(filters)).for_a_change()
+            now = await self._store.now()
+            began = now if as_of is None else moment("as_of", as_of, now)
             async for ids in self._search("find_ids", selection, began):
                 packed += pack(ids)
                 total = report(total + len(ids), on_progress)
@@ -110,7 +112,7 @@ class ChangeCalls(Calls):
 
     async def _cutoff(self, retention: Retention) -> datetime:
         if isinstance(retention, datetime):
-            return moment("retention", retention)
+            return moment("retention", retention, await self._store.now())
         return await self._store.time_ago(duration("retention", retention, allow_zero=True))
 
 
@@ -122,10 +124,11 @@ async def change_status(
     on_batch: Callable[[Changed], object] = lambda _: None,
 ) -> Changed:
     """Also counts the records, for a caller that tells a person how many of theirs changed."""
-    selection, total = selection_to_change(verb, ids, filters), Changed()
-    if selection.status not in {None, *CHANGEABLE[verb]}:
-        return total
+    total = Changed()
     with admin._connected():
+        selection = await selection_to_change(admin, verb, ids, filters)
+        if selection.status not in {None, *CHANGEABLE[verb]}:
+            return total
         sub = await admin._names.subscription_id(selection.subscription)
         for batch in await admin._batches(ids, filters):
             changed = await admin._store.set_status(
@@ -136,9 +139,11 @@ async def change_status(
     return total
 
 
-def selection_to_change(verb: Verb, ids: Sequence[object], filters: Filters) -> Selection:
+async def selection_to_change(
+    admin: Calls, verb: Verb, ids: Sequence[object], filters: Filters
+) -> Selection:
     """Refuses a change that does not say clearly which records it is about."""
-    selection = Selection.of(filters)
+    selection = await admin._selection(filters)
     if matches := [one for one in ids if isinstance(one, Matches)]:
         if len(ids) > 1 or selection != Selection():
             raise ConfigurationError(

@@ -74,7 +74,7 @@ class EraseCall(Calls):
         self, ids: Sequence[UUID | str | Matches], filters: Filters
     ) -> bytearray:
         """16 bytes each."""
-        selection = Selection.of(filters)
+        selection = await self._selection(filters)
         if bool(ids) == (selection != Selection()):
             raise ConfigurationError(
                 "erase takes either ids or at least one filter, such as tenant or key."
@@ -85,7 +85,7 @@ class EraseCall(Calls):
                 packed += id.bytes
         if not ids:
             # The search stops at the present, or a busy writer would keep it going for ever.
-            now = await self._store.time_ago(0)
+            now = await self._store.now()
             async for found in self._search("find_ids", selection, now):
                 packed += pack(found)
         return packed

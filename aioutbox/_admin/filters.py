@@ -72,7 +72,8 @@ class Selection:
     """Leaves out what a bulk replay must not take."""
 
     @classmethod
-    def of(cls, filters: Filters) -> Self:
+    def of(cls, filters: Filters, now: datetime | None = None) -> Self:
+        """`since` and `until` need `now`, which is the database's time."""
         # A misspelt filter must not widen a change.
         if unknown := filters.keys() - Filters.__optional_keys__:
             raise TypeError(
@@ -92,7 +93,7 @@ class Selection:
                 "error chooses among undelivered records, so no done one can match. Leave it out, "
                 "and choose by topic or time."
             )
-        since, until = _parse_period(filters.get("since"), filters.get("until"))
+        since, until = _parse_period(filters.get("since"), filters.get("until"), now)
         return cls(
             Status.DONE if skipped or outcome else status,
             **texts,
@@ -129,16 +130,22 @@ class Selection:
         return tuple(o for o in possible if o is not Outcome.SKIPPED or self.skipped != "exclude")
 
 
-def _parse_period(since: object, until: object) -> tuple[datetime | None, datetime | None]:
-    start = None if since is None else moment("since", since)
-    end = None if until is None else moment("until", until)
+def _parse_period(
+    since: object, until: object, now: datetime | None
+) -> tuple[datetime | None, datetime | None]:
+    if since is None and until is None:
+        return None, None
+    assert now is not None
+    start = None if since is None else moment("since", since, now)
+    end = None if until is None else moment("until", until, now)
     if start is None or end is None or start < end:
         return start, end
     if is_whole_day(until) and start - end < timedelta(days=1):
         # Noon of the next day lies in it, however long this one is.
         in_next_day = (end + timedelta(hours=36)).astimezone()
         is_local = end.astimezone().time() == time()
-        return start, moment("until", in_next_day.date()) if is_local else end + timedelta(days=1)
+        next_day = moment("until", in_next_day.date(), now)
+        return start, next_day if is_local else end + timedelta(days=1)
     if start == end:
         raise ConfigurationError(
             f"since and until are both {spell_time(start)}, so nothing can match. Make until later."

@@ -40,11 +40,15 @@ def duration(name: str, value: object, *, allow_zero: bool = False) -> float:
     return seconds(name, value, allow_zero=allow_zero)
 
 
-def moment(name: str, value: object) -> datetime:
-    """A duration means that long ago. Text with no time zone is in this machine's."""
-    given = _read_moment(name, value) if isinstance(value, str) else value
+def moment(name: str, value: object, now: datetime | None = None) -> datetime:
+    """A duration means that long before `now`. Text with no time zone is in this machine's.
+
+    `now` is the database's time, because its clock wrote the times that the result is compared to.
+    """
+    now = now or datetime.now(UTC)
+    given = _read_moment(name, value, now) if isinstance(value, str) else value
     if isinstance(given, timedelta):
-        return datetime.now(UTC) - timedelta(seconds=seconds(name, abs(given), allow_zero=True))
+        return now - timedelta(seconds=seconds(name, abs(given), allow_zero=True))
     if isinstance(value, datetime) and value.utcoffset() is None:
         raise ConfigurationError(
             f"{name} is a naive datetime, so its time zone is unknown. "
@@ -82,7 +86,7 @@ def _read_duration(name: str, text: str) -> float | None:
     return sum(float(number) * _UNITS[unit] for number, unit in parts)
 
 
-def _read_moment(name: str, text: str) -> datetime | timedelta | None:
+def _read_moment(name: str, text: str, now: datetime) -> datetime | timedelta | None:
     if len(text) > _LONGEST_TEXT:
         return None
     age = _read_duration(name, re.sub(r"(?i)^\s*-|\s*ago\s*$", "", text))
@@ -93,7 +97,7 @@ def _read_moment(name: str, text: str) -> datetime | timedelta | None:
         words = f"TODAY {words}"
     day, _, rest = words.partition(" ")
     if day in _DAYS_BACK:
-        words = f"{date.today() - timedelta(_DAYS_BACK[day])} {rest}".strip()
+        words = f"{now.astimezone().date() - timedelta(_DAYS_BACK[day])} {rest}".strip()
     words = _DATE.sub(lambda match: "{}-{:0>2}-{:0>2}".format(*match.groups()), words)
     words = re.sub(r"(?<=[ T])(?=\d:)", "0", words)
     words = re.sub(r" ?(?:UTC|GMT|Z)$", "+00:00", words).replace(" +", "+").replace(" -", "-")

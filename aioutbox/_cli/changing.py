@@ -63,13 +63,13 @@ def status_command(verb: Verb) -> Callable[..., None]:
         yes: YesOption = False,
     ) -> None:
         named = {record_id(id) for id in ids or ()}
-        selection = selection_to_change(verb, [*named], filters)
+        admin = target.admin()
+        selection = asyncio.run(selection_to_change(admin, verb, [*named], filters))
         if selection.status not in {None, *CHANGEABLE[verb]}:
             choices = " or ".join(f"--status {one}" for one in sorted(CHANGEABLE[verb]))
             raise ConfigurationError(
                 f"{verb} does not change {selection.status} records. Pass {choices}."
             )
-        admin = target.admin()
         if named:
             chosen: list[Any] = [*named]
             expected = len(named)

@@ -4,7 +4,7 @@ import asyncio
 import base64
 import sys
 from collections.abc import Iterator, Sequence
-from datetime import UTC, datetime
+from datetime import datetime
 from fnmatch import fnmatchcase
 from typing import Annotated, Any
 
@@ -41,15 +41,16 @@ def list_records(
         page = asyncio.run(
             target.admin().list(limit=limit, cursor=cursor, newest_first=newest_first, **filters)
         )
-    target.answer(page, _records_table(page) if page else "No record matches.")
+    now = asyncio.run(target.now())
+    target.answer(page, _records_table(page, now) if page else "No record matches.")
     if page.cursor and not target.as_json:
         output.note(f"There may be more: add --cursor={page.cursor}")
 
 
-def _records_table(records: Sequence[RecordInfo]) -> Printable:
+def _records_table(records: Sequence[RecordInfo], now: datetime) -> Printable:
     if output.console().width < _WIDE_SCREEN:
-        return Text("\n").join(line for record in records for line in _record_lines(record))
-    rows = [_names(one) | _times(one) for one in records]
+        return Text("\n").join(line for record in records for line in _record_lines(record, now))
+    rows = [_names(one) | _times(one, now) for one in records]
     used = [name for name in rows[0] if any(row[name] for row in rows)]
     return table(
         [whole("id", _ID_WIDTH), whole("status", 9), *used, "error"],
@@ -60,11 +61,11 @@ def _records_table(records: Sequence[RecordInfo]) -> Printable:
     )
 
 
-def _record_lines(record: RecordInfo) -> Iterator[Text]:
+def _record_lines(record: RecordInfo, now: datetime) -> Iterator[Text]:
     def spell(facts: dict[str, str | None]) -> str:
         return ", ".join(f"{name} {value}" for name, value in facts.items() if value)
 
-    times = text(spell(_times(record)), "dim")
+    times = text(spell(_times(record, now)), "dim")
     yield Text("  ").join([text(str(record.id), "bold"), _status(record), times])
     yield text(f"    {spell(_names(record))}")
     if error := record.last_error or record.reason:
@@ -80,10 +81,10 @@ def _names(record: RecordInfo) -> dict[str, str | None]:
     }
 
 
-def _times(record: RecordInfo) -> dict[str, str | None]:
+def _times(record: RecordInfo, now: datetime) -> dict[str, str | None]:
     return {
-        "written": ago(record.created_at),
-        "done": ago(record.done_at) if record.done_at else None,
+        "written": ago(record.created_at, now),
+        "done": ago(record.done_at, now) if record.done_at else None,
     }
 
 
@@ -98,11 +99,16 @@ def errors(
     scope = options.given_filters(topic=topic, tenant=tenant, subscription=subscription)
     groups = asyncio.run(admin.failures(**scope))
     stats = asyncio.run(admin.stats(subscription=scope.get("subscription")))
+    now = asyncio.run(target.now())
     rows = [
         (
             *(group.code, "about " * group.estimated + f"{group.count:,}"),
             *[", ".join(group.subscriptions)] * stats.named,
-            *(", ".join(group.topics), ago(group.last_at) if group.last_at else None, group.error),
+            *(
+                ", ".join(group.topics),
+                ago(group.last_at, now) if group.last_at else None,
+                group.error,
+            ),
         )
         for group in groups
     ]
@@ -150,7 +156,7 @@ def show(
     elif target.as_json:
         output.emit_json(_record_fields(record))
     else:
-        output.say(*_record_parts(record))
+        output.say(*_record_parts(record, asyncio.run(target.now())))
 
 
 def _record_fields(record: StoredRecord) -> dict[str, Any]:
@@ -162,16 +168,16 @@ def _record_fields(record: StoredRecord) -> dict[str, Any]:
         return found | {"payload": encoded, "payload_encoding": "base64"}
 
 
-def _record_parts(record: StoredRecord) -> Iterator[Printable]:
+def _record_parts(record: StoredRecord, now: datetime) -> Iterator[Printable]:
     yield _facts(
         ("id", str(record.id)),
         ("status", _status(record)),
         ("topic", record.topic),
         ("tenant", record.tenant),
         ("key", record.key),
-        ("written", _when(record.created_at)),
+        ("written", _when(record.created_at, now)),
         ("replays", record.replay),
-        *([] if record.named else _progress(record)),
+        *([] if record.named else _progress(record, now)),
         *(("header", f"{name}: {value}") for name, value in masked(record.headers).items()),
         (
             "payload",
@@ -185,7 +191,7 @@ def _record_parts(record: StoredRecord) -> Iterator[Printable]:
         yield _facts(
             ("subscription", one.subscription or "(none)"),
             ("status", _status(one)),
-            *_progress(one),
+            *_progress(one, now),
         )
     yield ""
     shown = record.payload[:_SHOWN_PAYLOAD].decode(errors="backslashreplace")
@@ -194,15 +200,15 @@ def _record_parts(record: StoredRecord) -> Iterator[Printable]:
         yield text("The payload is cut short. --raw writes all of it.", "dim")
 
 
-def _progress(delivery: DeliveryInfo) -> list[tuple[str, output.Cell]]:
+def _progress(delivery: DeliveryInfo, now: datetime) -> list[tuple[str, output.Cell]]:
     return [
-        (delivery.outcome or "done", _when(delivery.done_at)),
+        (delivery.outcome or "done", _when(delivery.done_at, now)),
         ("reason", delivery.reason),
-        ("due", _when(delivery.due_at)),
-        ("expires", _when(delivery.expires_at)),
+        ("due", _when(delivery.due_at, now)),
+        ("expires", _when(delivery.expires_at, now)),
         ("attempts", delivery.attempts),
         ("last error", delivery.last_error),
-        ("last failure", _when(delivery.failed_at)),
+        ("last failure", _when(delivery.failed_at, now)),
     ]
 
 
@@ -226,7 +232,7 @@ def _status(delivery: DeliveryInfo) -> Text:
     return state(delivery.outcome or delivery.status)
 
 
-def _when(at: datetime | None) -> str | None:
+def _when(at: datetime | None, now: datetime) -> str | None:
     if at is None:
         return None
-    return spell_time(at) + (f" ({ago(at)})" if at < datetime.now(UTC) else "")
+    return spell_time(at) + (f" ({ago(at, now)})" if at < now else "")

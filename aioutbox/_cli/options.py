@@ -4,6 +4,7 @@ import inspect
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from datetime import datetime
 from functools import wraps
 from typing import Annotated, Any
 
@@ -14,6 +15,7 @@ from aioutbox._admin import Admin
 from aioutbox._cli import output
 from aioutbox._cli.logs import LogFormat
 from aioutbox._options import DEFAULT_SCHEMA
+from aioutbox._store.admin import AdminStore
 from aioutbox._store.connections import source_for
 from aioutbox._store.database import Database
 from aioutbox.admin import Outcome
@@ -128,6 +130,10 @@ class Target:
 
     def admin(self) -> Admin:
         return Admin(self.database())
+
+    async def now(self) -> datetime:
+        """The database's time, from which the ages of stored times are counted."""
+        return await AdminStore(self.database()).now()
 
     def answer(self, for_scripts: object, *for_people: output.Printable) -> None:
         if self.as_json:

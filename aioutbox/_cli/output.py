@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import fields, is_dataclass
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import Any, TypeAlias
 from uuid import UUID
 
@@ -49,8 +49,8 @@ def state(word: str) -> Text:
     return text(word, _STYLES.get(word, ""))
 
 
-def ago(at: datetime) -> str:
-    return f"{spell_age((datetime.now(UTC) - at).total_seconds())} ago"
+def ago(at: datetime, now: datetime) -> str:
+    return f"{spell_age((now - at).total_seconds())} ago"
 
 
 def say(*parts: Printable, stderr: bool = False) -> None:

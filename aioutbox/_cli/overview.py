@@ -62,10 +62,12 @@ async def _look(admin: Admin, exact: bool, subscription: str | None) -> _Answer:
             one for one in await admin.relays() if subscription is None or one.subscription in meant
         ]
         steps = await admin.throughput(_RATE_WINDOW, subscription=subscription)
+    # The last step ends at the database's present.
+    now = steps[-1].at + (steps[-1].at - steps[-2].at)
     rate = sum(step.count for step in steps) / _RATE_WINDOW
     for_scripts = output.fields_of(backlog) | {"relays": relays, "done_per_second": rate}
     for_people = [*_problems(backlog), *_totals(backlog, rate)]
-    for part in _tables(backlog, relays):
+    for part in _tables(backlog, relays, now):
         for_people += ["", part]
     return for_scripts, for_people
 
@@ -121,7 +123,7 @@ def _totals(backlog: Stats, rate: float) -> Iterator[Printable]:
         yield text("The backlog is large, so these are estimates. --exact counts it.", "dim")
 
 
-def _tables(backlog: Stats, relays: Sequence[RelayInfo]) -> Iterator[Printable]:
+def _tables(backlog: Stats, relays: Sequence[RelayInfo], now: datetime) -> Iterator[Printable]:
     def whose(cell: Cell) -> list[Cell]:
         return [cell or "(none)"] if backlog.named else []
 
@@ -157,7 +159,7 @@ def _tables(backlog: Stats, relays: Sequence[RelayInfo]) -> Iterator[Printable]:
             (
                 (
                     *(*whose(one.subscription), one.name, state("alive" if one.alive else "dead")),
-                    *(one.wakeups, ago(one.seen_at)),
+                    *(one.wakeups, ago(one.seen_at, now)),
                 )
                 for one in relays
             ),

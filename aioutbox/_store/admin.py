@@ -55,6 +55,9 @@ class AdminStore:
         found, cursor = (await self._run(search, encoded, after, reach, want))[0]
         return json.loads(found), cursor
 
+    async def now(self) -> datetime:
+        return await self.time_ago(0)
+
     async def time_ago(self, seconds: float) -> datetime:
         """By the database's clock."""
         return datetime.fromisoformat(await self.read("time_ago", seconds))

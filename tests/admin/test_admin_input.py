@@ -26,8 +26,7 @@ def three_hours_east(monkeypatch):
 def test_durations_as_people_type_them(text):
     assert duration("age", text) == 5400
     for spelling in (text, f"{text} ago", f"-{text.strip()}"):
-        age = datetime.now(UTC) - moment("since", spelling)
-        assert age.total_seconds() == pytest.approx(5400, abs=60)
+        assert NOON - moment("since", spelling, NOON) == timedelta(seconds=5400)
 
 
 @pytest.mark.parametrize(
@@ -43,19 +42,23 @@ def test_durations_as_people_type_them(text):
     ],
 )
 def test_times_as_people_type_them(text, three_hours_east):
-    assert moment("since", text) == NOON
+    assert moment("since", text, NOON) == NOON
 
 
 def test_days_begin_at_local_midnight_unless_a_zone_is_given(three_hours_east):
     midnight = NOON - timedelta(hours=15)
-    assert moment("since", "2026-03-01") == moment("since", date(2026, 3, 1)) == midnight
-    assert moment("since", "2026-03-01 UTC") == NOON - timedelta(hours=12)
-    assert moment("since", "Today") - moment("since", "yesterday") == timedelta(days=1)
-    assert moment("since", "9:05") - moment("since", "today") == timedelta(hours=9, minutes=5)
+    assert (
+        moment("since", "2026-03-01", NOON) == moment("since", date(2026, 3, 1), NOON) == midnight
+    )
+    assert moment("since", "2026-03-01 UTC", NOON) == NOON - timedelta(hours=12)
+    assert moment("since", "Today", NOON) - moment("since", "yesterday", NOON) == timedelta(days=1)
+    assert moment("since", "9:05", NOON) - moment("since", "today", NOON) == timedelta(
+        hours=9, minutes=5
+    )
 
 
 def test_a_printed_time_reads_back(three_hours_east):
-    assert moment("since", spell_time(NOON)) == NOON
+    assert moment("since", spell_time(NOON), NOON) == NOON
 
 
 @pytest.mark.parametrize(
@@ -76,7 +79,7 @@ def test_a_printed_time_reads_back(three_hours_east):
 )
 def test_an_unclear_time_is_refused_with_its_cause(value, cause):
     with pytest.raises(ConfigurationError, match=cause):
-        moment("since", value)
+        moment("since", value, NOON)
 
 
 @pytest.mark.parametrize(("text", "cause"), [("7", "unit"), ("3M", "months"), ("-1d", "unit")])
@@ -87,7 +90,7 @@ def test_an_unclear_duration_is_refused_with_its_cause(text, cause):
 
 def test_a_range_that_runs_backwards_is_refused():
     with pytest.raises(ConfigurationError, match="Swap"):
-        Selection.of({"since": "1h", "until": "2h"})
+        Selection.of({"since": "1h", "until": "2h"}, NOON)
 
 
 def test_statuses_in_any_spelling():

@@ -168,3 +168,10 @@ async def test_the_backlogs_history_stays_bounded(app):
         samples = history.add(app.admin, tick / 2, tick)
     assert len(samples) <= WINDOW_SECONDS + 2
     assert samples[-1] == (tick / 2, tick)
+
+
+async def test_filters_go_by_the_databases_clock(client, poison, wrong_clock):
+    assert "order-7" in words(await client.get("records?since=1h"))
+    assert "order-7" not in words(await client.get("records?until=1h"))
+    skip = target(await client.get("confirm?verb=skip&since=1h"), "change?verb=skip")
+    assert "Skipped 1 record" in (await client.post(skip)).text
