@@ -85,6 +85,8 @@ class Service:
     async def stop(self, stop_timeout: float) -> None:
         """The stop goes on in the relay's task even if the caller is cancelled."""
         self.stopping = True
+        if self.ended:
+            return  # Its event loop may be closed, and then the task cannot be awaited.
         if self.relay is not None:
             self.relay.stop()
         elif not self._started.is_set():

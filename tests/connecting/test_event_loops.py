@@ -48,7 +48,7 @@ def test_an_admin_serves_the_loops_of_several_threads_at_once(outbox_dsn):
         assert list(threads.map(task, range(6))) == [{0}] * 6
 
 
-@pytest.mark.parametrize("way", ["drain"])
+@pytest.mark.parametrize("way", ["drain", "enter", "start and leave running"])
 def test_an_outbox_delivers_in_one_loop_after_another(outbox_dsn, way):
     broker = MemoryBroker()
     outbox = Outbox(broker, outbox_dsn, lease=1)
