@@ -64,9 +64,9 @@ class SubscriptionCalls(Calls):
         """
         subscription_name("name", name)
         patterns = json.dumps(for_postgresql(topic_patterns(topics)))
-        start = None if since is None else moment("since", since).isoformat()
         allowed, added, store = duration("patience", patience), 0, self._store
         with self._connected():
+            start = None if since is None else moment("since", since, await store.now()).isoformat()
             with refusals():
                 backfill = first = await store.read("subscribe", name, patterns, start)
             deadline = monotonic() + allowed

@@ -40,12 +40,11 @@ def duration(name: str, value: object, *, allow_zero: bool = False) -> float:
     return seconds(name, value, allow_zero=allow_zero)
 
 
-def moment(name: str, value: object, now: datetime | None = None) -> datetime:
+def moment(name: str, value: object, now: datetime) -> datetime:
     """A duration means that long before `now`. Text with no time zone is in this machine's.
 
     `now` is the database's time, because its clock wrote the times that the result is compared to.
     """
-    now = now or datetime.now(UTC)
     given = _read_moment(name, value, now) if isinstance(value, str) else value
     if isinstance(given, timedelta):
         return now - timedelta(seconds=seconds(name, abs(given), allow_zero=True))

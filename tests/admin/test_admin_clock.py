@@ -26,3 +26,11 @@ async def test_as_of_counts_back_from_the_databases_time(app):
     await app.outbox().drain()
     assert len(await app.admin.select(as_of="1h")) == 0
     assert len(await app.admin.select(as_of="now")) == 1
+
+
+async def test_a_subscriptions_history_counts_back_from_the_databases_time(app):
+    # A record that no subscription took would go to each new one, whatever its age.
+    await app.outbox().prepare()
+    await app.write(Record("t", 1))
+    assert await app.admin.subscribe("later", ["t"], since="now") == 0
+    assert await app.admin.subscribe("earlier", ["t"], since="1h") == 1
