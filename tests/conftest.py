@@ -12,7 +12,7 @@ from tests.support.servers import MissingServer
 
 def pytest_addoption(parser):
     parser.addoption("--uvloop", action="store_true", help="run async tests on uvloop")
-    parser.addoption("--examples", type=int, default=40, help="runs of the state machine")
+    parser.addoption("--seeds", type=int, default=20, help="runs of the random system test")
 
 
 def pytest_asyncio_loop_factories(config):

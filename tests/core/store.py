@@ -1,13 +1,8 @@
 """A relay's statements, one at a time and under a test's control."""
 
 import json
-from contextlib import suppress
 from itertools import count, islice
-from math import inf
 
-from aioutbox import RetryPolicy
-from aioutbox._relay.scheduler import Scheduler
-from aioutbox._relay.settings import Settings
 from aioutbox._store.relay import RelayStore
 from aioutbox._store.rows import Demand, Outcomes
 from aioutbox._store.sql import statement
@@ -17,18 +12,11 @@ LEASE = 10**6
 _tokens = count(1)
 
 
-class AnswerLostError(Exception):
-    pass
-
-
-def runner(connection, *, answer_lost=False):
+def runner(connection):
     """Runs statements on one connection, so a test can hold their transaction open."""
 
     async def run(name, *args):
-        rows = await connection.fetch(statement(name, "aioutbox"), *args)
-        if answer_lost:
-            raise AnswerLostError
-        return rows
+        return await connection.fetch(statement(name, "aioutbox"), *args)
 
     return run
 
@@ -106,132 +94,3 @@ class ManualRelay:
         live = {row.claim for row in self.held}
         outcomes.finished = list({row.claim for row in outcomes.rows()} - live)
         return await self.store.settle(self.run, outcomes)
-
-
-class SteppedRelay:
-    """The real scheduler and store. The test stands in for the loops, the clock and the broker.
-
-    A claim and a settle each take three steps: they are decided, run, and their answer is read.
-    """
-
-    def __init__(self, connection, name, traits, clock, subscription="default"):
-        retry = RetryPolicy(immediate_retries=1, delay=3000, max_delay=3000, jitter=False)
-        settings = Settings(
-            broker=None,
-            retry=retry,
-            tick=5,
-            publish_timeout=None,
-            rate_limit=None,
-            batch_size=4,
-            concurrency=64,
-            lease=LEASE,
-            stop_timeout=0,
-            retention=None,
-            subscription=subscription,
-        )
-        self.name = name
-        self.subscription = subscription
-        self.scheduler = Scheduler(settings, lambda _: traits, retry.next_delay)
-        self.store = RelayStore(name, subscription, LEASE, settings.batch_size, draining=False)
-        self.calls = []
-        self._connection = connection
-        self._run = runner(connection)
-        self._clock = clock
-        self._requested_at = 0.0
-        self._demand = self._claimed = self._settling = self._settled = None
-
-    async def beat(self):
-        ledger = self.scheduler.ledger
-        next_token = self._demand.token if self._demand else ledger.next_token
-        beat = await self.store.heartbeat(
-            self._run, "disabled", list(ledger.claims), next_token, None
-        )
-        if beat.restarted or self.has_lapsed:
-            self.scheduler.void_claims()
-        self.scheduler.lease_until = inf
-        self.scheduler.appetite.peers = beat.peers
-
-    @property
-    def has_lapsed(self):
-        return self.scheduler.lease_until < self._clock()
-
-    async def lapse(self):
-        """Its lease ends, as when it is frozen or killed."""
-        self.scheduler.lease_until = -inf
-        lapse = "UPDATE aioutbox.relay SET expires_at = now() WHERE name = $1"
-        await self._connection.execute(lapse, self.name)
-
-    async def step_claim(self, *, answer_lost=False):
-        """True once the claim is over."""
-        scheduler, now = self.scheduler, self._clock()
-        if self._demand is None:
-            if self.has_lapsed:
-                return True
-            self._demand, self._requested_at = scheduler.demand(now), now
-        elif self._claimed is None:
-            run = runner(self._connection, answer_lost=answer_lost)
-            try:
-                self._claimed, _ = await self.store.claim(
-                    run, self._demand, len(scheduler.flows.by_name), Outcomes()
-                )
-            except AnswerLostError:
-                self._demand = None
-                await self.beat()
-        else:
-            demand, claimed = self._demand, self._claimed
-            self._demand = self._claimed = None
-            scheduler.add(demand, claimed, self._requested_at, now)
-            scheduler.found(claimed.lines, now)
-            to_park = scheduler.end_claim(demand, claimed, now)
-            while claimed.must_adopt and await self.store.adopt(self._run):
-                pass
-            if to_park or claimed.locked_out:
-                await self.store.park(self._run, to_park)
-        return self._demand is None
-
-    async def step_settle(self, *, answer_lost=False):
-        """True once the settle is over."""
-        ledger = self.scheduler.ledger
-        if self._settling is None:
-            if ledger.open or ledger.settling:
-                self._settling = ledger.begin_settle()
-        elif self._settled is None:
-            batch, self._settling = self._settling, None
-            with suppress(AnswerLostError):
-                run = runner(self._connection, answer_lost=answer_lost)
-                self._settled = await self.store.settle(run, batch)
-                self._settling = batch
-        else:
-            self._settling = self._settled = None
-            ledger.end_settle()
-        return self._settling is None
-
-    async def claim(self):
-        while not await self.step_claim():
-            pass
-
-    async def settle(self):
-        while not await self.step_settle():
-            pass
-
-    async def do_chores(self):
-        await self.store.expire(self._run)
-        await self.store.lift_floor(self._run)
-
-    def start_calls(self):
-        started = list(iter(lambda: self.scheduler.next_call(self._clock()), None))
-        self.calls += started
-        return started
-
-    def finish(self, call, results):
-        self.calls = [other for other in self.calls if other is not call]
-        self.scheduler.finish(call, results, self._clock())
-
-    async def leave(self):
-        """A graceful stop, once no call is in flight."""
-        self.scheduler.void_claims()
-        if self._demand:
-            await self.claim()
-        while self.scheduler.ledger.claims:
-            await self.settle()
-        await self.store.leave(self._run)

@@ -1,0 +1,34 @@
+"""Actions aimed at one record or one moment, where chance alone would seldom bring them."""
+
+import asyncio
+from datetime import timedelta
+
+from tests.system.actions.operating import operate
+from tests.system.actions.subscribing import add_subscription, unsubscribe
+from tests.system.actions.writing import some_record, transaction, write_burst
+
+
+async def erase_during_commit(world, rng):
+    record = some_record(world, rng)
+    async with asyncio.TaskGroup() as tasks, transaction(world, rng) as session:
+        await session.write(record)
+        tasks.create_task(operate(world, "erase", record.id))
+        await asyncio.sleep(rng.uniform(0, 0.004))
+
+
+async def end_then_cancel(world, rng):
+    """A record is cancelled after its deliveries have ended unsent. Then history is asked for."""
+    record = some_record(world, rng, key=None, deliver_at=timedelta(seconds=0.5), expires_at=None)
+    async with transaction(world, rng) as session:
+        await session.write(record)
+    await (operate(world, "skip", record.id) if rng.random() < 0.7 else unsubscribe(world, rng))
+    async with transaction(world, rng) as session:
+        await session.cancel(record.id)
+    await add_subscription(world, rng, with_history=True)
+
+
+async def unsubscribe_then_erase(world, rng):
+    """The removed subscription's relays may still hold the records."""
+    await write_burst(world, rng)
+    await asyncio.sleep(rng.uniform(0, 0.05))
+    await unsubscribe(world, rng, lambda: operate(world, "erase", key=rng.choice(world.keys)))
