@@ -11,7 +11,7 @@ from aioutbox._errors import SchemaError
 from aioutbox._options import DEFAULT_SCHEMA, count
 from aioutbox._store.connections import Connection
 from aioutbox._store.database import MAX_TIMEOUT, Database
-from aioutbox._store.sql import SQL_FILES, VERSION, statement
+from aioutbox._store.sql import SQL_FILES, VERSION, statement, template
 
 _RENAMED = "AO003"
 
@@ -25,7 +25,9 @@ def _texts(entry: Traversable) -> list[str]:
     return [file.read_text("utf-8") for file in (_entries(entry) if entry.is_dir() else [entry])]
 
 
-# Migrations run once each. Functions are stated in their current form and follow any migration.
+# A new outbox gets the current tables at once, and an existing one gets each migration that it
+# lacks. The functions follow either, in their current form.
+TABLES = (SQL_FILES / "schema.sql").read_text("utf-8")
 MIGRATIONS = [_texts(entry) for entry in _entries(SQL_FILES / "migrations")]
 
 
@@ -36,19 +38,21 @@ def migration_sql(schema: str = DEFAULT_SCHEMA, *, from_version: int = 0) -> str
     current version it only states the functions again.
     """
     count("from_version", from_version, least=0, most=VERSION)
-    return script(schema, from_version, list(chain(*MIGRATIONS[from_version:])))
-
-
-def script(schema: str, from_version: int, table_steps: list[str]) -> str:
-    """The SQL that runs these steps and states the functions, if the schema is at that version."""
     # One EXECUTE for each file, because PostgreSQL quotes the whole of a failed one in its error.
     steps = "\n\n".join(
         f"EXECUTE $step$\n{step}$step$;"
-        for step in (*table_steps, *_texts(SQL_FILES / "functions"))
+        for step in (*_table_steps(from_version), *_texts(SQL_FILES / "functions"))
     )
     block = statement("apply_steps", schema).format(from_version=from_version, steps=steps)
     begin, end = statement("begin_migration", schema), statement("end_migration", schema)
     return f"{begin}\n\n{block}\n\n{end}\n"
+
+
+def _table_steps(from_version: int) -> list[str]:
+    if from_version == 0:
+        return [TABLES]
+    pending = MIGRATIONS[from_version:]
+    return [template("lock_tables"), *chain(*pending)] if pending else []
 
 
 async def installed_version(database: Database) -> int:

@@ -11,10 +11,12 @@ from uuid import UUID
 from aioutbox._drivers.base import Arguments, Statement
 from aioutbox._drivers.dispatch import is_async, run, run_async
 from aioutbox._options import DEFAULT_SCHEMA, flag, quoted_schema
-from aioutbox._store.migrate import MIGRATIONS
+from aioutbox._store.migrate import TABLES
 from aioutbox._store.sql import template
 
 _T = TypeVar("_T")
+# Not read from the catalog, because the schema may hold a user's tables too.
+_OWN_TABLES = set(re.findall(r"(?m)^CREATE (?:UNLOGGED )?TABLE (\w+)", TABLES))
 # These describe the outbox and its running relays, and hold nothing that a test wrote.
 _KEPT_TABLES = {"backfill", "subscription", "removed_subscription", "installed", "boot", "relay"}
 
@@ -64,20 +66,10 @@ def clear(conn: object, *, schema: str = ...) -> None: ...
 def clear(conn: object, *, schema: str = DEFAULT_SCHEMA) -> object:
     """Delete every record, pause and inbox id. Await it if `conn` is async. It never commits."""
     quoted_schema(schema)
-    tables = ", ".join(f"'{name}'" for name in sorted(_own_tables() - _KEPT_TABLES))
+    tables = ", ".join(f"'{name}'" for name in sorted(_OWN_TABLES - _KEPT_TABLES))
     sql = template("clear").format(schema_hex=schema.encode().hex(), tables=tables)
     statement = Statement(schema, sql, sql, needs_transaction=False, has_result=False)
     return _call(conn, statement, (), lambda _: None)
-
-
-def _own_tables() -> set[str]:
-    """From the migrations and not the catalog, because the schema may hold a user's tables too."""
-    tables: set[str] = set()
-    for verb, name in re.findall(
-        r"(?m)^(CREATE|DROP) (?:UNLOGGED )?TABLE (\w+)", "".join(map("".join, MIGRATIONS))
-    ):
-        (tables.add if verb == "CREATE" else tables.remove)(name)
-    return tables
 
 
 def _call(

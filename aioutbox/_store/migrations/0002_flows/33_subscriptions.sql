@@ -20,13 +20,7 @@ CREATE TABLE subscription (
     -- While it is filling: from when on it gets the history.
     fill_since timestamptz
 );
-DO $$
-BEGIN
-    -- A new schema gets no row, so that logical replication can fill it.
-    IF to_regprocedure('schema_version()') IS NOT NULL THEN
-        INSERT INTO subscription (id, name) VALUES (0, 'default');
-    END IF;
-END $$;
+INSERT INTO subscription (id, name) VALUES (0, 'default');
 
 -- An id is never used again: a writer that began before the removal may still commit rows with it.
 CREATE TABLE removed_subscription (
