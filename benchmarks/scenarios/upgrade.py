@@ -1,4 +1,4 @@
-"""The migration of a large outbox that release 0.1.0 filled."""
+"""The migration of a large outbox that an earlier release filled."""
 
 import time
 from collections.abc import AsyncIterator
@@ -8,7 +8,7 @@ from benchmarks.bench import Bench, connect
 from benchmarks.contenders.ours import Aioutbox
 from benchmarks.report import Row
 from benchmarks.workload import TOPIC, WrongResultError
-from tests.upgrade.version_1 import SCHEMA
+from tests.upgrade import version_1, version_2
 
 _LOG = f"""
     INSERT INTO aioutbox.log (id, seq, topic, key, content_type, payload)
@@ -29,23 +29,26 @@ _KEY_INDEX = """
     CREATE INDEX CONCURRENTLY log_key
     ON aioutbox.log (hashtextextended(key COLLATE "C", 0), created_at) WHERE key IS NOT NULL
 """
+_AS_DELIVERED_BY_VERSION_2 = """
+    UPDATE aioutbox.done SET block = aioutbox.block_of(first), last = first + count - 1
+"""
 _COUNTS = "SELECT (SELECT count(*) FROM aioutbox.log), (SELECT count(*) FROM aioutbox.queue)"
 
 
 async def upgrade(bench: Bench) -> AsyncIterator[list[Row]]:
-    """How long the upgrade from 0.1.0 holds writers"""
+    """How long the upgrade from each release holds writers"""
     retained, pending = bench.records(1_000_000), bench.records(100_000)
-    sql = migration_sql(from_version=1)
     async with bench.database(Aioutbox()) as dsn, connect(dsn) as connection:
         await connection.execute("DROP SCHEMA aioutbox CASCADE")
-        await connection.execute(SCHEMA)
+        await connection.execute(version_1.SCHEMA)
         await connection.execute(_LOG, retained + pending)
         await connection.execute(_DONE, retained)
         await connection.execute(_QUEUE, retained)
         await connection.execute("SELECT setval('aioutbox.queue_seq', $1)", retained + pending)
 
-        async def migrate(label: str) -> list[Row]:
+        async def migrate(version: int, label: str) -> list[Row]:
             """Its locks are its first step and last to its end. It is undone for the next run."""
+            sql = migration_sql(from_version=version)
             await connection.execute("VACUUM ANALYZE")
             await connection.execute("CHECKPOINT")
             await connection.execute("BEGIN")
@@ -58,6 +61,9 @@ async def upgrade(bench: Bench) -> AsyncIterator[list[Row]]:
             note = f"{retained:,} retained and {pending:,} pending, all keyed; without the commit"
             return [Row(label, seconds, "s", note)]
 
-        yield await bench.medians(lambda: migrate("the migration"))
+        yield await bench.medians(lambda: migrate(1, "from 0.1.0"))
         await connection.execute(_KEY_INDEX)
-        yield await bench.medians(lambda: migrate("with the index of keys built beforehand"))
+        yield await bench.medians(lambda: migrate(1, "with the index of keys built beforehand"))
+        await connection.execute(version_2.UPGRADE)
+        await connection.execute(_AS_DELIVERED_BY_VERSION_2)
+        yield await bench.medians(lambda: migrate(2, "from 0.2.0"))

@@ -235,6 +235,9 @@ class OldAdmin:
     async def pause(self, topic="", tenant=""):
         await self._ask("aioutbox.set_paused($1, $2, $3, $4)", -1, topic, tenant, True)
 
+    async def health(self):
+        await self._ask("aioutbox.health($1, $2, $3, $4)::text", None, False, 10, 10)
+
     async def erase(self, record):
         await self._ask("aioutbox.erase($1::text[]::uuid[])", [record.id.hex])
 
