@@ -6,7 +6,8 @@ from typing import Annotated
 from aioutbox import ConfigurationError, migration_sql
 from aioutbox._cli import output
 from aioutbox._cli.options import Target, flag, option
-from aioutbox._store.migrate import MIGRATIONS, ensure_schema
+from aioutbox._store.migrate import ensure_schema
+from aioutbox._store.sql import VERSION
 
 
 def migrate(
@@ -24,8 +25,8 @@ def migrate(
         return
     if from_version:
         raise ConfigurationError("--from-version is only for --sql. Add --sql, or drop it.")
-    changed, version = asyncio.run(ensure_schema(target.database(), migrate=True)), len(MIGRATIONS)
+    changed = asyncio.run(ensure_schema(target.database(), migrate=True))
     target.answer(
-        {"changed": changed, "version": version},
-        f"The schema {target.schema!r} is {'now' if changed else 'already'} at version {version}.",
+        {"changed": changed, "version": VERSION},
+        f"The schema {target.schema!r} is {'now' if changed else 'already'} at version {VERSION}.",
     )

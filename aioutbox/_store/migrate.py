@@ -20,15 +20,14 @@ def _entries(folder: Traversable) -> list[Traversable]:
     return sorted(folder.iterdir(), key=lambda entry: entry.name)
 
 
-def _texts(entry: Traversable) -> list[str]:
-    """The text of a file, or of each file in a folder."""
-    return [file.read_text("utf-8") for file in (_entries(entry) if entry.is_dir() else [entry])]
+def _texts(folder: Traversable) -> list[str]:
+    return [file.read_text("utf-8") for file in _entries(folder)]
 
 
 # A new outbox gets the current tables at once, and an existing one gets each migration that it
 # lacks. The functions follow either, in their current form.
 TABLES = (SQL_FILES / "schema.sql").read_text("utf-8")
-MIGRATIONS = [_texts(entry) for entry in _entries(SQL_FILES / "migrations")]
+MIGRATIONS = [_texts(folder) for folder in _entries(SQL_FILES / "migrations")]
 
 
 def migration_sql(schema: str = DEFAULT_SCHEMA, *, from_version: int = 0) -> str:
@@ -51,7 +50,8 @@ def migration_sql(schema: str = DEFAULT_SCHEMA, *, from_version: int = 0) -> str
 def _table_steps(from_version: int) -> list[str]:
     if from_version == 0:
         return [TABLES]
-    pending = MIGRATIONS[from_version:]
+    # The first migration starts from version 1.
+    pending = MIGRATIONS[from_version - 1 :]
     return [template("lock_tables"), *chain(*pending)] if pending else []
 
 

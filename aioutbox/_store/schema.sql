@@ -29,7 +29,9 @@ CREATE TABLE log (
     replays      bigint[],
     -- A record can be cancelled only while no publish of it may have started. This column
     -- remembers such a publish after the record's done entries have been pruned.
-    tried        boolean NOT NULL DEFAULT false
+    tried        boolean NOT NULL DEFAULT false,
+    -- A cancel is final, so it too is remembered after those entries have been pruned.
+    cancelled    boolean NOT NULL DEFAULT false
 );
 CREATE INDEX log_created_at ON log (created_at);
 CREATE INDEX log_key ON log (hashtextextended(key COLLATE "C", 0), created_at)
@@ -55,6 +57,10 @@ END $$;
 CREATE SEQUENCE queue_seq CACHE 1 OWNED BY log.seq;
 ALTER TABLE log ALTER seq SET DEFAULT nextval('queue_seq');
 
+-- The highest value of queue_seq that a claim has seen. No column owns it, so a script that resyncs
+-- sequences leaves it alone.
+CREATE SEQUENCE seen_seq;
+
 ---- Subscriptions
 
 -- A named reader of the outbox. Every write reads this table, so only rare changes go here.
@@ -67,24 +73,22 @@ CREATE TABLE subscription (
     pattern       text,
     -- Its deliveries expire this long after they could first have been published.
     give_up_after interval,
-    -- Nothing is claimed while its history is being put in place.
-    filling       boolean NOT NULL DEFAULT false,
     created_at    timestamptz NOT NULL DEFAULT now(),
     -- Raised when rows that relays have passed over become claimable, so that they look again.
     epoch         integer NOT NULL DEFAULT 0,
     -- A Router picks each topic's broker, so a relay with a single broker must not take them all.
     routed        boolean NOT NULL DEFAULT false,
-    -- The seconds that its application last asked for. The outbox keeps the longest.
-    retention     float8,
-    -- While it is filling: from when on it gets the history.
-    fill_since    timestamptz
+    -- The seconds for which its done deliveries are kept. Infinity keeps all. So does NULL, which
+    -- means that nobody has given a retention since an upgrade.
+    retention     float8
 );
 
 -- An id is never used again: a writer that began before the removal may still commit rows with it.
 CREATE TABLE removed_subscription (
     id         integer PRIMARY KEY,
     name       text NOT NULL,
-    removed_at timestamptz NOT NULL DEFAULT now()
+    removed_at timestamptz NOT NULL DEFAULT now(),
+    retention  float8
 );
 
 -- A record can outlive the note that one subscription is done with it, while another is not. Up to
@@ -94,11 +98,38 @@ CREATE TABLE forgotten (
     until        timestamptz NOT NULL
 );
 
--- What holds for the whole outbox. It has no row until something is stored.
-CREATE TABLE setting (
-    only_row  boolean PRIMARY KEY DEFAULT true CHECK (only_row),
-    -- Seconds for which a done record is kept. Infinity keeps all.
-    retention float8 CHECK (retention >= 0)
+-- The longest retention of any subscription. NULL if any of them has none yet.
+CREATE VIEW setting AS
+SELECT CASE WHEN bool_and(retention IS NOT NULL) THEN max(retention) END AS retention
+FROM subscription;
+
+-- The work of giving a subscription records that were written before it took their topics.
+-- Each subscription has one row. The columns from began_at on are NULL while there is no such work.
+CREATE TABLE backfill (
+    subscription integer PRIMARY KEY,
+    -- How many records its backfills have copied from the log.
+    given     bigint NOT NULL DEFAULT 0,
+    began_at  timestamptz,
+    -- From when on it was promised the history, if it was.
+    since     timestamptz,
+    -- Each pattern that it has had since just before began_at.
+    had       text[],
+    -- The transactions that may still write by one of those patterns, each with its process id.
+    -- NULL until they have been listed.
+    waits_for jsonb,
+    -- The part of the log, by time of writing, that the current pass has yet to read.
+    next      timestamptz,
+    until     timestamptz,
+    -- Records that the pass had to leave out, because another transaction had them locked.
+    locked    uuid[]
+);
+
+-- A subscription took unrouted records of this topic, the oldest written at `since`. Any other that
+-- comes to match the topic before `until` gets its records from then on as well.
+CREATE TABLE shared_topic (
+    topic text COLLATE "C" PRIMARY KEY,
+    since timestamptz NOT NULL,
+    until timestamptz NOT NULL DEFAULT now() + interval '1 hour'
 );
 
 ---- Deliveries
@@ -185,13 +216,13 @@ CREATE TABLE done (
     outcome      outcome NOT NULL DEFAULT 'delivered',
     -- Why they were not delivered.
     reason       text,
-    -- The deliveries of an entry share a block of seqs, by which they can be found again. It is
-    -- NULL for those that were finished under schema version 1.
+    -- The deliveries of an entry share a block of seqs, by which they can be found again.
     block        bigint,
     -- A publish of them may have started.
     tried        boolean NOT NULL DEFAULT true,
     last         bigint NOT NULL DEFAULT 9223372036854775807,
-    PRIMARY KEY (at, first, subscription)
+    -- Pruning reads each subscription's entries from its oldest on.
+    PRIMARY KEY (subscription, at, first)
 );
 ALTER TABLE done ALTER ids SET STORAGE EXTERNAL, ALTER seqs SET STORAGE EXTERNAL;
 -- Under a light load a block has an entry for each record. `first` and `last` pick out the right
@@ -319,3 +350,5 @@ CREATE TYPE incoming AS (
 -- Every write reads who takes the record, and a cancel since when no commit can have been lost.
 GRANT SELECT ON subscription, removed_subscription, installed TO PUBLIC;
 GRANT SELECT (began_at) ON boot TO PUBLIC;
+-- Every write compares the two sequences. The view shows nothing that subscription does not.
+GRANT SELECT ON seen_seq, setting TO PUBLIC;

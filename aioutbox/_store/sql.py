@@ -7,8 +7,8 @@ from importlib.resources import files
 from aioutbox._options import quoted_schema
 
 SQL_FILES = files("aioutbox._store")
-VERSION = len(list((SQL_FILES / "migrations").iterdir()))
-"""The schema version that this release installs."""
+VERSION = 1 + len(list((SQL_FILES / "migrations").iterdir()))
+"""The schema version that this release installs. Each migration leads to the next, from 1."""
 
 
 @cache

@@ -27,7 +27,7 @@ async def test_the_second_migration_gives_what_it_gave_in_0_2_0(app):
     results = []
     # In one transaction, so that both see the same now().
     async with app.pool.acquire() as conn, conn.transaction():
-        for sql in (version_2.MIGRATION, "".join(MIGRATIONS[1])):
+        for sql in (version_2.MIGRATION, "".join(MIGRATIONS[0])):
             await conn.execute(f"SAVEPOINT old; SET LOCAL search_path = aioutbox; {sql}")
             results.append((await catalog.definitions(conn), await catalog.contents(conn)))
             await conn.execute("ROLLBACK TO old")
