@@ -27,7 +27,7 @@ async def install_with_roles(app):
             pools[job] = await asyncpg.create_pool(dsn, min_size=0)
         await app.pool.execute(release.SCHEMA)
         await app.pool.execute(release.GRANTS.format(prefix=prefix))
-        return SimpleNamespace(**pools)
+        return SimpleNamespace(**pools, prefix=prefix)
 
     yield install
     for job, pool in pools.items():

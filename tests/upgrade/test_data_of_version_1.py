@@ -77,17 +77,14 @@ async def test_history_still_dedupes_replays_and_prunes(app):
     assert sent["replayed-0"] == [had.replayed[0].id]
 
 
-@pytest.mark.parametrize(("days", "pruned_later"), [(30, False), (6, True)])
-async def test_no_history_is_deleted_for_want_of_a_stored_retention(app, days, pruned_later):
+async def test_no_history_is_deleted_until_a_retention_is_given(app):
     had = await version_1.fill(app.pool)
-    age = "UPDATE aioutbox.done SET at = at - $1::interval"
-    await app.pool.execute(age, timedelta(days=days))
+    await app.pool.execute("UPDATE aioutbox.done SET at = at - interval '30 days'")
     await app.outbox().drain()
     assert await app.status(had.done[0]) is Status.DONE
 
-    await app.pool.execute(age, timedelta(days=10))
-    await app.outbox().drain()
-    assert (await app.admin.get(had.done[0].id) is None) == pruned_later
+    await app.outbox(retention=timedelta(days=29)).drain()
+    assert await app.admin.get(had.done[0].id) is None
 
 
 async def test_a_new_writer_is_refused_until_the_upgrade_and_told_what_to_do(app):

@@ -118,3 +118,22 @@ async def test_the_retention_that_was_in_force_still_holds(app, days, kept):
     await app.pool.execute("UPDATE aioutbox.done SET at = at - $1::interval", timedelta(days=days))
     await app.outbox(subscription="short", topics=["t"]).drain()
     assert (await app.admin.get(record.id) is not None) == kept
+
+
+async def test_a_history_that_was_half_given_is_finished(app):
+    relay, admin = await OldRelay(app.pool).start(), OldAdmin(app.pool)
+    for record in (records := numbered(6, keys=1)):
+        await version_2.write(app.pool, record)
+    await relay.deliver()
+    await admin.fill(await admin.subscribe("new", ["t"], since="yesterday"), reach=2)
+    assert 0 < await app.pool.fetchval("SELECT count(*) FROM aioutbox.queue") < len(records)
+    await app.outbox(subscription="new", topics=["t"]).drain()
+    app.broker.assert_each_once_in_key_order(records)
+
+
+async def test_unrouted_records_that_no_relay_had_adopted_yet_are_delivered(app):
+    await version_2.write_many(app.pool, records := numbered(3, keys=1))
+    await OldAdmin(app.pool).subscribe("new", ["t"])
+    await version_2.write_many(app.pool, later := numbered(3, keys=1, start=3))
+    await app.outbox(subscription="new", topics=["t"]).drain()
+    app.broker.assert_each_once_in_key_order(records + later)

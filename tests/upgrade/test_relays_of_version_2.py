@@ -10,7 +10,7 @@ from tests.support.harness import ids_by_key
 from tests.upgrade import catalog, version_2
 from tests.upgrade.version_2 import OldAdmin, OldRelay
 
-NOT_SERVED = "AO002"
+NOT_SERVED, NO_SUCH_FUNCTION = "AO002", "42883"
 
 
 async def test_every_call_is_refused_and_changes_nothing(app):
@@ -46,7 +46,9 @@ async def test_every_call_is_refused_and_changes_nothing(app):
                 await call(*args)
             answers[call.__qualname__] = refusal.value.sqlstate
     assert await catalog.contents(app.pool) == before
-    assert {call: code for call, code in answers.items() if code != NOT_SERVED} == {}
+    # These three call functions that are gone. A relay's next heartbeat says why.
+    gone = dict.fromkeys(("OldRelay.adopt", "OldAdmin.fill", "OldAdmin.end_fill"), NO_SUCH_FUNCTION)
+    assert answers == dict.fromkeys(answers, NOT_SERVED) | gone
 
 
 @pytest.mark.parametrize("old_relays", [0, 2])

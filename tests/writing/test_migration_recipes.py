@@ -208,6 +208,7 @@ async def test_each_role_can_do_its_work(pool_of, dsn_of):
         await until(events.Delivered, 55)
 
     await pool_of["owner"].execute("UPDATE aioutbox.done SET at = at - interval '1 year'")
+    await pool_of["owner"].execute("UPDATE aioutbox.shared_topic SET until = now()")
     async with Outbox(broker, dsn_of("relay"), migrate=False, hooks=[hook]):
         await until(events.Pruned, 55)
 
@@ -233,7 +234,7 @@ async def test_subscriptions_and_a_records_life_need_no_more(pool_of, dsn_of):
     async with Outbox(broker, dsn_of("relay"), topics=["t", "u"], subscription="first", **options):
         await hook.delivered(2)
         await hook.seen(events.Expired)
-    assert await Outbox(broker, dsn_of("relay"), subscription="third", **options).drain() == 0
+    assert await Outbox(broker, dsn_of("relay"), subscription="third", **options).drain() == 2
     assert not hook.of(events.Trouble)
 
     assert len(await viewer.subscriptions()) == 3

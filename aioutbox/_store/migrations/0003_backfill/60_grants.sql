@@ -12,9 +12,11 @@ BEGIN
         FROM pg_class c, aclexplode(coalesce(c.relacl, acldefault('r', c.relowner))) a, LATERAL (
             VALUES
             ('relay', 'SELECT', 'SELECT ON backfill, shared_topic'),
-            ('subscription', 'UPDATE', 'SELECT, INSERT, UPDATE, DELETE ON backfill, shared_topic'),
+            ('subscription', 'UPDATE', 'SELECT, INSERT, UPDATE ON backfill, shared_topic'),
+            ('subscription', 'DELETE', 'DELETE ON backfill'),
             ('subscription', 'UPDATE', 'INSERT ON queue'),
-            ('done', 'DELETE', 'SELECT, DELETE ON backfill, shared_topic, recheck'),
+            ('done', 'DELETE', 'SELECT ON backfill'),
+            ('done', 'DELETE', 'SELECT, DELETE ON shared_topic, recheck'),
             ('done', 'DELETE', 'UPDATE (cancelled) ON log')
         ) AS rule (old_table, had, gets)
         WHERE c.relnamespace = (SELECT l.relnamespace FROM pg_class l WHERE l.oid = 'log'::regclass)
