@@ -13,7 +13,7 @@ import typer
 from aioutbox import ConfigurationError
 from aioutbox._admin import Admin
 from aioutbox._cli import output
-from aioutbox._cli.logs import LogFormat
+from aioutbox._cli.logs import LogFormat, logger
 from aioutbox._options import DEFAULT_SCHEMA
 from aioutbox._store.admin import AdminStore
 from aioutbox._store.connections import source_for
@@ -72,6 +72,29 @@ def once(name: str, given: list[str] | None) -> str | None:
 
 def given_filters(**values: list[str] | None) -> dict[str, Any]:
     return {name: once(name, given) for name, given in values.items() if given}
+
+
+def as_flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def source_of(context: typer.Context, name: str) -> str | None:
+    source = context.get_parameter_source(name)
+    return source.name if source else None
+
+
+def refuse_beside_factory(context: typer.Context, *names: str) -> None:
+    """Variables are only reported, since the factory may read them itself."""
+    given: list[tuple[Any, str]] = [(context, name) for name in (*names, "database", "schema")]
+    given += [(context.find_root(), name) for name in ("database", "schema")]
+    for where, name in given:
+        if source_of(where, name) == "COMMANDLINE":
+            raise ConfigurationError(
+                f"{as_flag(name)} does not apply to a factory's outboxes, which have their own "
+                "options. Leave it out, and set that in the factory."
+            )
+        if source_of(where, name) == "ENVIRONMENT":
+            logger.warning("AIOUTBOX_%s has no effect unless the factory reads it", name.upper())
 
 
 def _all_filters(

@@ -13,7 +13,15 @@ from aioutbox._cli.factories import open_broker, open_outboxes
 from aioutbox._cli.guest import GuestOutbox
 from aioutbox._cli.host import Host
 from aioutbox._cli.logs import LogFormat, logger, start_logging
-from aioutbox._cli.options import LOOPBACK, LogFormatOption, Target, from_variable
+from aioutbox._cli.options import (
+    LOOPBACK,
+    LogFormatOption,
+    Target,
+    as_flag,
+    from_variable,
+    refuse_beside_factory,
+    source_of,
+)
 from aioutbox._cli.signals import run_until_signalled
 
 _FOR_EVER = {"forever", "none"}
@@ -98,14 +106,14 @@ def run(
     """Run a relay, until SIGTERM or Ctrl-C stops it gracefully."""
     start_logging(log_format, debug=debug)
     context = target.context
-    if broker is not None and _source(context, "factory") != "COMMANDLINE":
-        if _source(context, "factory") == _source(context, "broker"):
+    if broker is not None and source_of(context, "factory") != "COMMANDLINE":
+        if source_of(context, "factory") == source_of(context, "broker"):
             raise ConfigurationError(
                 "AIOUTBOX_FACTORY and AIOUTBOX_BROKER are both set. Unset one."
             )
         outboxes = _open_guest(target, broker, _outbox_options(context.params))
     elif factory is not None:
-        _refuse_outbox_options(context)
+        refuse_beside_factory(context, *_BROKER_OPTIONS)
         outboxes = open_outboxes(factory)
     else:
         raise ConfigurationError(
@@ -113,31 +121,6 @@ def run(
             "or pass --broker URL."
         )
     run_until_signalled(_relay(target, outboxes, host, port, once))
-
-
-def _source(context: typer.Context, name: str) -> str | None:
-    source = context.get_parameter_source(name)
-    return source.name if source else None
-
-
-def _refuse_outbox_options(context: typer.Context) -> None:
-    """Variables are only reported, since the factory may read them itself."""
-    given: list[tuple[Any, str]] = [
-        (context, name) for name in (*_BROKER_OPTIONS, "database", "schema")
-    ]
-    given += [(context.find_root(), name) for name in ("database", "schema")]
-    for where, name in given:
-        if _source(where, name) == "COMMANDLINE":
-            raise ConfigurationError(
-                f"{_flag(name)} does not apply to a factory's outboxes, which have their own "
-                "options. Leave it out, and set that in the factory."
-            )
-        if _source(where, name) == "ENVIRONMENT":
-            logger.warning("AIOUTBOX_%s has no effect unless the factory reads it", name.upper())
-
-
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
 
 
 def _outbox_options(given: dict[str, Any]) -> dict[str, Any]:
@@ -148,7 +131,7 @@ def _outbox_options(given: dict[str, Any]) -> dict[str, Any]:
         if name == "retention" and given[name].strip().lower() in _FOR_EVER:
             options[name] = None
         else:
-            options[name] = duration(_flag(name), given[name], allow_zero=True)
+            options[name] = duration(as_flag(name), given[name], allow_zero=True)
     options["topics"] = given["topic"] or None
     return options | {"listen": given["listen"] and (given["listen_database"] or True)}
 

@@ -96,5 +96,13 @@ async def named_outboxes():
         await pool.close()
 
 
+def subscribed_outboxes():
+    return {
+        "audit": outbox(subscription="audit", topics=["audit.*"], retention=None, migrate=False),
+        "codes": outbox(subscription="codes", topics=["codes"], retention=3600, migrate=False),
+        "other": outbox(schema="second"),
+    }
+
+
 def no_outboxes():
     return []
