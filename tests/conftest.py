@@ -7,6 +7,7 @@ import pytest
 
 from aioutbox.testing.fixtures import outbox_dsn, outbox_pool, outbox_postgres  # noqa: F401
 from tests.support.harness import App
+from tests.support.proxy import Proxy
 from tests.support.servers import MissingServer
 
 

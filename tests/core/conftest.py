@@ -4,7 +4,6 @@ import psycopg
 import pytest
 
 from aioutbox import migration_sql
-from tests.support.proxy import Proxy
 
 
 @pytest.fixture(scope="session")
@@ -24,9 +23,3 @@ def outbox_dsn(outbox_postgres, migrated_template):
     conn.execute(f"CREATE DATABASE {name} TEMPLATE {template}")
     yield f"{outbox_postgres.dsn.rpartition('/')[0]}/{name}"
     conn.execute(f"DROP DATABASE {name} WITH (FORCE)")
-
-
-@pytest.fixture
-async def proxy(outbox_postgres):
-    async with Proxy(outbox_postgres.port) as running:
-        yield running

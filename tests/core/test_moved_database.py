@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack
 import asyncpg
 import pytest
 
-from aioutbox import Record, Status, Writer
+from aioutbox import Record, RetryPolicy, Status, Writer
 from aioutbox.testing import ThrowawayPostgres
 from tests.support.harness import numbered
 from tests.support.own_server import app_on
@@ -149,3 +149,24 @@ async def test_a_sequence_that_would_break_the_order_is_refused_by_name(app, wri
             await commit()
         await app.pool.execute(str(refusal.value).split("`")[1])
         assert await app.status(await commit()) is Status.PENDING
+
+
+@pytest.mark.parametrize("next_commit", [1, 100], ids=["stays behind", "passes its old value"])
+async def test_the_usual_resync_under_a_running_relay_delays_nothing(app, next_commit):
+    """Each retry draws from the sequence too, so the log's highest seq sets it back."""
+
+    async def script(call):
+        if call.topic == "retried" and call.record.attempt < 4:
+            raise OSError("not yet")
+
+    app.broker.script = script
+    await app.start(retry=RetryPolicy(delay=0.01, max_delay=0.01))
+    records = await app.write(*numbered(5, "retried"), *numbered(5, keys=1))
+    await app.events.delivered(10)
+    await app.events.asleep()
+    await app.pool.execute(f"SELECT setval('{SEQUENCE}', max(seq)) FROM aioutbox.log")
+
+    for count in (next_commit, 1):
+        records += await app.write(*numbered(count, keys=1, start=len(records)))
+        await app.events.delivered(len(records))
+    app.broker.assert_each_once_in_key_order(records)

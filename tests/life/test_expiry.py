@@ -3,6 +3,7 @@
 import asyncio
 from datetime import UTC, datetime, timedelta
 
+import asyncpg
 import pytest
 
 from aioutbox import Discard, Record, RetryPolicy, Status
@@ -112,3 +113,18 @@ async def test_a_claim_passes_the_expired_backlog_of_a_flow_in_bounded_steps(app
     assert b"new" not in [row.payload for row in await relay.claim(1)]
     assert relay.last.stirred
     assert [row.payload for row in await relay.claim(1)] == [b"new"]
+
+
+async def test_time_that_the_relay_waited_for_a_connection_does_not_count(app):
+    async with (
+        asyncpg.create_pool(app.dsn, min_size=1, max_size=1) as pool,
+        app.outbox(database=pool, listen=False, lease=30),
+    ):
+        await app.write(Record("t", "shows that the relay runs"))
+        await app.events.delivered(1)
+        async with pool.acquire():
+            await asyncio.sleep(4)
+            await app.write(Record("t", "in time", expires_at=timedelta(seconds=3)))
+        await app.events.until(lambda: app.events.delivered_count == 2 or app.events.of(Expired))
+    assert app.broker.values[1:] == ["in time"]
+    assert app.events.of(Expired) == []

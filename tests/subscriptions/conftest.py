@@ -28,3 +28,15 @@ async def open_transaction(app):
         return conn
 
     return begin
+
+
+@pytest.fixture
+def drained(app):
+    """Drains a subscription, and returns the broker that it published to."""
+
+    async def drain(name, topics=None, **options):
+        broker = ScriptedBroker()
+        await app.outbox(broker, subscription=name, topics=topics, **options).drain()
+        return broker
+
+    return drain

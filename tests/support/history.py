@@ -23,3 +23,12 @@ async def done_days_ago(app, *ages):
 
 async def kept(app, records):
     return [age for age, record in records.items() if await app.admin.get(record.id)]
+
+
+async def let_pass(app, **span):
+    """As if every delivery that is done had become so this much earlier."""
+    await app.pool.execute("UPDATE aioutbox.done SET at = at - $1::interval", timedelta(**span))
+
+
+async def end_the_hour_of_sharing(app):
+    await app.pool.execute("UPDATE aioutbox.shared_topic SET until = now()")
