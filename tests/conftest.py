@@ -62,3 +62,9 @@ def empty_dsn(outbox_postgres):  # noqa: F811
 def wrong_clock(request, time_machine):
     """This process's clock is days away from the database's."""
     time_machine.move_to(datetime.now(UTC) + timedelta(days=request.param))
+
+
+@pytest.fixture
+async def proxy(outbox_postgres):  # noqa: F811
+    async with Proxy(outbox_postgres.port) as running:
+        yield running

@@ -1,10 +1,11 @@
 """A subscription gains a topic while other transactions are at work on its records."""
 
+from contextlib import nullcontext
 from datetime import timedelta
 
 import pytest
 
-from aioutbox import Record, Writer
+from aioutbox import OutboxError, Record, Writer
 from tests.support.harness import numbered
 from tests.support.holds import holding_rows
 
@@ -54,7 +55,9 @@ async def test_nobody_misses_a_record_whose_cancel_was_open(
     conn = await open_transaction()
     assert await Writer().cancel(conn, taken_back.id)
     for name in ("first", "second"):
-        await app.admin.subscribe(name, ["t"], since, patience=5)
+        # With `since` the call gives up waiting for the cancel, and relays finish its work.
+        with pytest.raises(OutboxError, match="still open") if since else nullcontext():
+            await app.admin.subscribe(name, ["t"], since, patience=0.1)
     for name in ("first", "second"):
         (await drained(name)).assert_each_once_in_key_order(free)
 
