@@ -53,7 +53,7 @@ class Failures:
         errors: dict[int, tuple[Exception, str, list[Row]]] = {}
         rows = Sorted([], [], [])
         stopped_keys: set[int | None] = set()
-        # After a dropped row, an error for its follower may only mean that the run stopped there.
+        # After a discarded row, an error for its follower may only mean that the run stopped there.
         # It did not if the follower had a call of its own, or a later row of the key got through.
         unsure_keys: set[int] = set()
         outcomes = list(zip(call.rows, results, strict=True))
@@ -74,7 +74,7 @@ class Failures:
                 dropped = self._settle_fate(call, row, error, text, now)
                 (rows.dropped if dropped else rows.refused).append(row)
                 if row.key_hash is not None and not (dropped and isinstance(error, ExpiredError)):
-                    (unsure_keys if dropped else stopped_keys).add(row.key_hash)
+                    (unsure_keys if isinstance(error, Discard) else stopped_keys).add(row.key_hash)
         if rows.acknowledged or any(isinstance(each[0], Discard) for each in errors.values()):
             self.answered(call, len(rows.acknowledged) or 1, now)
         self._learn(call, list(errors.values()), now)

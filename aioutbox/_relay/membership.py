@@ -3,6 +3,9 @@
 import asyncio
 import json
 import logging
+from contextlib import suppress
+
+import asyncpg
 
 from aioutbox._broker import is_router
 from aioutbox._errors import ConfigurationError
@@ -24,6 +27,11 @@ class Membership:
         self._is_application = is_application
         self._joined = False
         self._changed = asyncio.Event()
+
+    async def join(self) -> None:
+        """A database that is read-only gets no records either, so `keep` can do it later."""
+        with suppress(asyncpg.ReadOnlySQLTransactionError):
+            await self.store()
 
     def notice(self, error: BaseException) -> bool:
         """True if the error says that the subscription was removed."""

@@ -8,7 +8,6 @@ from contextvars import Context
 from dataclasses import dataclass
 
 import anyio
-import asyncpg
 
 from aioutbox._errors import first_leaf
 from aioutbox._redact import describe
@@ -148,10 +147,9 @@ class Service:
 
     async def _prepare_database(self) -> None:
         await self._prepare_schema(self._reporter)
-        # A database that takes no writes just now is no reason not to start. The membership and
-        # the heartbeat try these again.
-        with suppress(asyncpg.ReadOnlySQLTransactionError):
-            await patiently(self._membership.store)
+        await patiently(self._membership.join)
+        # A database that takes no writes just now is no reason not to start. The heartbeat tries
+        # this again.
         with suppress(Exception):
             if await self._database.value("advance_sequence"):
                 self._reporter.log(logging.WARNING, "The sequence was behind, and was moved on")

@@ -67,7 +67,7 @@ async def test_clear_empties_the_outboxs_tables_and_no_others(app, conn):
     await clear(conn)
     tables = await conn.fetch("SELECT tablename FROM pg_tables WHERE schemaname = 'aioutbox'")
     filled = {t for (t,) in tables if await conn.fetchval(f"SELECT count(*) FROM aioutbox.{t}")}
-    assert filled - {"subscription", "installed", "boot"} == {"users", "setting"}
+    assert filled - {"subscription", "installed", "boot"} == {"users", "backfill"}
 
 
 async def test_a_running_relay_goes_on_after_each_clear(app, conn):
