@@ -42,8 +42,8 @@ class RecordBroker(Protocol):
 Broker: TypeAlias = PayloadBroker | RecordBroker
 """Returning from `publish` means that the broker has durably acknowledged; anything else raises.
 
-A broker may also have `publish_many`, and the attributes `max_concurrency`, `max_batch`,
-`keeps_order` and `publish_timeout`. `docs/brokers.md` explains them.
+A broker may also have `publish_many`, and the attributes `max_concurrency`, `max_per_tenant`,
+`max_batch`, `keeps_order` and `publish_timeout`. `docs/brokers.md` explains them.
 """
 
 
@@ -62,6 +62,8 @@ class BrokerTraits:
     takes_record: bool
     max_concurrency: int | None = None
     publish_timeout: float | None = None
+    max_per_tenant: int | None = None
+    """The most calls in flight for one tenant. Records with no tenant are exempt."""
     publish_many: Callable[..., Awaitable[object]] | None = None
     takes_records: bool = False
     max_batch: int = 1
@@ -145,6 +147,7 @@ def inspect_broker(broker: object) -> BrokerTraits:
         takes_record,
         declared("max_concurrency", count),
         declared("publish_timeout", seconds),
+        declared("max_per_tenant", count),
     )
     if (publish_many := _declared(broker, "publish_many")) is None or _overrides_publish(broker):
         return traits

@@ -56,7 +56,8 @@ class WebhookBroker:
     is never closed. An answer in `permanent_statuses` fails the record; any other is retried.
 
     `await resolve(topic, record)` gives each attempt's `Endpoint`, or raises `Discard`. Its URL is
-    not trusted: only public addresses are connected to, and those in `allow_networks`.
+    not trusted: only public addresses are connected to, and those in `allow_networks`. The relay
+    sends each tenant at most `max_per_tenant` requests at once, which is then 16 unless given.
 
     There is no `publish_many`: in a batch, one request that hangs would repeat the others.
     """
@@ -71,6 +72,7 @@ class WebhookBroker:
         headers: Mapping[str, str] | None = None,
         session: aiohttp.ClientSession | None = None,
         max_concurrency: int | None = None,
+        max_per_tenant: int | None = None,
         permanent_statuses: Collection[int] = _RECORDS_FAULT,
         ssl: Any = True,
         proxy: str | None = None,
@@ -95,6 +97,9 @@ class WebhookBroker:
         if max_concurrency is None:
             max_concurrency = 64 if resolve is None else 512
         self.max_concurrency = count("max_concurrency", max_concurrency)
+        if max_per_tenant is not None:
+            count("max_per_tenant", max_per_tenant)
+        self.max_per_tenant = max_per_tenant or (None if resolve is None else 16)
         self._permanent = {count("permanent_statuses", one) for one in permanent_statuses}
         self._borrowed, self._ssl, self._proxy = session, ssl, proxy
         self._state = PerLoop(lambda: _LoopState(AtLoopEnd(self.aclose)))
