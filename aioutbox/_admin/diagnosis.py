@@ -1,7 +1,7 @@
 """Turns the store's counts into `Stats`, and names the causes for which records wait."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 
@@ -22,6 +22,7 @@ from aioutbox._admin.wording import (
     REMEDIES,
     command,
     counted,
+    holding_up_backfill,
     names,
     resume_command,
     scope_of,
@@ -52,12 +53,12 @@ def diagnose(found: Json, schema: str) -> Stats:
             {"name": DEFAULT_SUBSCRIPTION, "relays": 0, "filling": False, "paused_at": None}
         ]
     pauses = {decoding.pause(each["pause"]): each["waiting"] for each in found["pauses"]}
-    unmatched = _counts(totals.get(None, {}))
+    unrouted, being_taken = _counts(totals.get(None, {})), found["being_taken"] or {}
     stats = Stats(
         **_counts(level("all")[0]),
         estimated=found["estimated"],
         named=found["named"],
-        unmatched=unmatched["pending"] + unmatched["failed"],
+        unmatched=max(0, unrouted["pending"] + unrouted["failed"] - sum(being_taken.values())),
         problems=(),
         subscriptions=tuple(
             SubscriptionStats(**_counts(totals.get(each["name"], {})), **typed(each))
@@ -86,7 +87,8 @@ def diagnose(found: Json, schema: str) -> Stats:
     causes = _Causes(stats, typed(found)["now"], schema)
     problems = [
         *causes.of_subscriptions(),
-        *causes.unmatched(),
+        *(causes.of_backfill(**typed(backfill)) for backfill in found["backfills"]),
+        *causes.unmatched(but=being_taken),
         *(causes.of_trouble(**typed(trouble)) for trouble in found["troubles"]),
         *causes.failed(),
         *(causes.of_pause(*pause) for pause in pauses.items()),
@@ -145,16 +147,7 @@ class _Causes:
     def of_subscriptions(self) -> Iterator[Problem]:
         for each in self.stats.subscriptions:
             name, waiting = self._named(each.name), each.pending - each.scheduled
-            if each.filling:
-                yield Problem(
-                    Reason.FILLING,
-                    f"The subscription {each.name!r} claims nothing until its history is in place.",
-                    REMEDIES[Reason.FILLING],
-                    waiting,
-                    urgent=False,
-                    subscription=each.name,
-                )
-            elif not each.relays:
+            if not each.relays:
                 whose = f" for the subscription {name!r}" if name else ""
                 yield Problem(
                     Reason.NO_RELAY,
@@ -165,10 +158,38 @@ class _Causes:
                     subscription=each.name,
                 )
 
-    def unmatched(self) -> Iterator[Problem]:
+    def of_backfill(
+        self,
+        *,
+        subscription: str,
+        since: datetime,
+        has_relay: bool,
+        writers: Mapping[str, int | None] | None,
+        locked: int,
+    ) -> Problem:
+        who = f"The subscription {subscription!r}" if self.stats.named else "The Outbox"
+        cause, next_step = "", REMEDIES[Reason.FILLING]
+        if not has_relay:
+            cause = " No relay is running to finish that."
+            next_step = start_a_relay(self.schema, self._named(subscription))
+        elif writers or locked:
+            cause = f" It cannot finish, because {holding_up_backfill(writers)}."
+            next_step = "Wait for that transaction, or end it. The relays then finish the work."
+        return Problem(
+            Reason.FILLING,
+            f"{who} has been owed earlier records since {when(since, self.now)}.{cause}",
+            next_step,
+            locked,
+            urgent=not has_relay,
+            subscription=subscription,
+            since=since,
+        )
+
+    def unmatched(self, but: Container[str]) -> Iterator[Problem]:
         if not (waiting := self.stats.unmatched):
             return
-        topics = [topic.topic for topic in self.stats.topics if topic.subscription is None]
+        unrouted = (one.topic for one in self.stats.topics if one.subscription is None)
+        topics = [topic for topic in unrouted if topic not in but]
         nobody = "No subscription" if self.stats.named else "No Outbox"
         which = f"the topic{'s' * (len(topics) > 1)} {', '.join(map(repr, topics[:5]))}"
         which += " and others" * (len(topics) > 5)

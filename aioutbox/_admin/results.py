@@ -36,7 +36,7 @@ class DeliveryInfo:
     """When it is next due, if it is scheduled or retrying."""
     expires_at: datetime | None
     done_at: datetime | None
-    """None until it is `DONE`, and for what release 0.1.0 finished."""
+    """None until it is `DONE`."""
     outcome: Outcome | None
     reason: str | None
     """Why it was discarded, or the last error of one that was skipped or expired."""

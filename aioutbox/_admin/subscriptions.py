@@ -9,6 +9,7 @@ from time import monotonic
 
 from aioutbox._admin.calls import Calls, Progress, report
 from aioutbox._admin.times import Moment, duration, moment
+from aioutbox._admin.wording import holding_up_backfill
 from aioutbox._errors import OutboxError
 from aioutbox._options import Duration
 from aioutbox._store.subscriptions import refusals
@@ -26,7 +27,7 @@ class SubscriptionInfo:
     give_up_after: float | None
     """Seconds."""
     filling: bool
-    """Its history is being put in place. Keys that may have some wait for it."""
+    """It is still being given earlier records. Keys that may have some wait for them."""
     retention: float | None
     """Seconds for which its done deliveries are kept. None if they all are."""
     relays: int
@@ -96,10 +97,7 @@ class SubscriptionCalls(Calls):
 
 
 def _still_waiting(name: str, writers: dict[str, int | None] | None) -> OutboxError:
-    cause = "a transaction keeps one of the records locked"
-    if writers:
-        who = {f"process {pid}" if pid else "a prepared one" for pid in writers.values()}
-        cause = f"transactions that began earlier are still open ({', '.join(sorted(who))})"
+    cause = holding_up_backfill(writers)
     return OutboxError(
         f"The subscription {name!r} may not have all of its history yet, because {cause}. Once "
         "that ends, any running relay gives it the rest, and so does subscribing again."

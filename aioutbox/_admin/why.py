@@ -155,6 +155,10 @@ def _held_up(facts: Situation, schema: str) -> Verdict | None:
     """What keeps a pending record from being claimed, other than its own failures."""
     record, flow = facts.record, facts.flow
     assert flow is not None
+    if record.subscription is None and flow.filling:
+        taker = "a subscription" if record.named else "the Outbox"
+        summary = f"waits to be handed to {taker}, which has come to take its topic."
+        return Reason.FILLING, summary, REMEDIES[Reason.FILLING]
     if record.subscription is None:
         nobody = "no subscription" if record.named else "no Outbox"
         summary = f"waits because {nobody} takes its topic {record.topic!r}."
@@ -173,10 +177,11 @@ def _held_up(facts: Situation, schema: str) -> Verdict | None:
             f"Wait, or give it up with {_command(schema, 'skip', record)}."
             + ("" if flow.relays else f" No relay is running. {start}"),
         )
-    if flow.filling:
-        return Reason.FILLING, "waits until the history is in place.", REMEDIES[Reason.FILLING]
     if not flow.relays:
         return Reason.NO_RELAY, "waits because no relay is running.", start
+    if flow.filling and record.key and not (flow.trouble or record.attempts):
+        summary = "may wait for earlier records of its key, which are still being added."
+        return Reason.FILLING, summary, REMEDIES[Reason.FILLING]
     if flow.trouble is None or flow.since is None:
         return None
     if flow.trouble is Reason.UNROUTED:

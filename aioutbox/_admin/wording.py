@@ -1,6 +1,7 @@
 """Phrases and commands that explanations share."""
 
 import shlex
+from collections.abc import Mapping
 from datetime import datetime
 
 from aioutbox._admin.health import Pause
@@ -17,7 +18,7 @@ REMEDIES = {
     Reason.FAILING: _REPAIR,
     Reason.THROTTLED: f"Wait, or have the destination's limit raised. {_BY_ITSELF}",
     Reason.UNROUTED: f"Add the route, or start a relay that has it. {_BY_ITSELF}",
-    Reason.FILLING: "Wait. If `subscribe` was interrupted, call it again.",
+    Reason.FILLING: "Wait. Any running relay finishes that by itself.",
 }
 
 
@@ -50,6 +51,14 @@ def start_a_relay(schema: str, subscription: str | None) -> str:
 def take_the_topic(named: bool) -> str:
     taker = "a subscription" if named else "the Outbox"
     return f"Add the topic to the `topics` of {taker}, or skip the records. {_BY_ITSELF}"
+
+
+def holding_up_backfill(writers: Mapping[str, int | None] | None) -> str:
+    """`writers` maps each transaction that it waits for to its process, if it has one."""
+    if not writers:
+        return "a transaction keeps one of the records locked"
+    who = {f"process {pid}" if pid else "a prepared one" for pid in writers.values()}
+    return f"transactions that began earlier are still open ({', '.join(sorted(who))})"
 
 
 def names(topic: str | None, tenant: str | None, subscription: str | None) -> str:

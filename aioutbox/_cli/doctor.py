@@ -1,8 +1,9 @@
 """`aioutbox doctor`: the checks to run first when something is wrong."""
 
 import asyncio
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from math import inf
 from typing import Annotated, Literal
 
@@ -10,7 +11,7 @@ import typer
 from rich.filesize import decimal
 
 from aioutbox import SchemaError
-from aioutbox._admin.times import duration, spell_age
+from aioutbox._admin.times import duration, spell_age, spell_time
 from aioutbox._admin.wording import START_A_RELAY, command, counted
 from aioutbox._cli import output
 from aioutbox._cli.options import Target, option
@@ -18,7 +19,7 @@ from aioutbox._options import quoted_schema
 from aioutbox._store import doctor as server
 from aioutbox._store.database import Database
 from aioutbox._store.migrate import ensure_schema, installed_version
-from aioutbox._store.retention import History, read_history
+from aioutbox._store.retention import read_history
 from aioutbox.admin import Admin, Reason, RelayInfo, Stats
 
 _OLD_IN_TRANSACTIONS = 1_000_000
@@ -72,6 +73,7 @@ async def _examine(database: Database, max_lag: float, max_transaction: float) -
         except SchemaError as error:
             return [Finding("schema", "trouble", str(error))]
         stats, relays, schema = await admin.stats(), await admin.relays(), database.schema
+        history = await read_history(database)
         return [
             Finding(
                 "schema", "ok", f"{schema!r} is at version {await installed_version(database)}."
@@ -81,7 +83,8 @@ async def _examine(database: Database, max_lag: float, max_transaction: float) -
             _lag(stats, max_lag, schema),
             *_problems("failed", stats, "No record has failed."),
             *_problems("topics", stats, "None is paused, failing or unrouted."),
-            _history(await read_history(database)),
+            *_retentions(history.retentions),
+            *_sharing(history.shared_topics),
             _wakeups(relays, await server.goes_through_pooler(database)),
             _vacuum(await server.vacuum_holders(database), max_transaction),
             *_bloat(await server.table_health(database), schema),
@@ -134,16 +137,35 @@ def _problems(check: str, stats: Stats, otherwise: str) -> list[Finding]:
     return found or [Finding(check, "ok", otherwise)]
 
 
-def _history(history: History) -> Finding:
-    if history.retention is not None:
-        kept = "ever" if history.retention == inf else spell_age(history.retention)
-        return Finding("history", "ok", f"Done records are kept for {kept}.")
-    detail = "No retention is stored, so only a relay that is given one prunes."
-    if not history.outlasts_default:
-        return Finding("history", "ok", detail)
-    next_step = "Pass retention= to the application's Outbox, or --retention to `aioutbox run`."
-    oldest = f"The oldest record was done {spell_age(history.oldest or 0)} ago."
-    return Finding("history", "warning", f"{detail} {oldest}", next_step)
+def _retentions(retentions: Mapping[str, float | None]) -> Iterator[Finding]:
+    kept = [
+        ("ever" if seconds == inf else spell_age(seconds)) + f" by {name!r}" * (len(retentions) > 1)
+        for name, seconds in retentions.items()
+        if seconds is not None
+    ]
+    if unset := [repr(name) for name, seconds in retentions.items() if seconds is None]:
+        whose = f" for {_some(unset)}" * (len(retentions) > 1)
+        detail = f"No retention is stored{whose}, so done records are never pruned."
+        next_step = "Pass retention= to each Outbox. None chooses to keep all."
+        yield Finding("history", "warning", detail, next_step)
+    if kept:
+        yield Finding("history", "ok", f"Done records are kept for {_some(kept)}.")
+    elif not unset:
+        yield Finding("history", "ok", "Nothing is pruned until an Outbox has started.")
+
+
+def _sharing(shared_topics: Mapping[str, datetime]) -> Iterator[Finding]:
+    if shared_topics:
+        detail = (
+            f"Records of {_some([*map(repr, shared_topics)])} were written before any Outbox took "
+            f"them. Until {spell_time(max(shared_topics.values()))} at the latest, relays do not "
+            "prune them, and any new reader of their topics gets them too."
+        )
+        yield Finding("sharing", "ok", detail)
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(names[:_NAMED]) + f" and {len(names) - _NAMED} more" * (len(names) > _NAMED)
 
 
 def _wakeups(relays: Sequence[RelayInfo], through_pooler: bool) -> Finding:

@@ -18,10 +18,11 @@ def subscriptions(target: Target) -> None:
     """List the subscriptions, with their topics."""
     found = asyncio.run(target.admin().subscriptions())
     report = output.table(
-        ["subscription", "topics", numbers("relays"), "gives up after", "state"],
+        ["subscription", "topics", numbers("relays"), "retention", "gives up after", "state"],
         (
             (
                 *(one.name, " ".join(one.topics), one.relays),
+                "for ever" if one.retention is None else spell_age(one.retention),
                 "never" if one.give_up_after is None else spell_age(one.give_up_after),
                 output.state("filling" if one.filling else "ok" if one.relays else "no relay"),
             )

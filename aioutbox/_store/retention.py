@@ -1,25 +1,19 @@
-"""How long done records are kept. That is stored with the outbox, so that all relays agree."""
+"""What decides how long done records are kept, for `doctor`."""
 
+from datetime import datetime
 from typing import NamedTuple
 
 from aioutbox._store.database import Database
 
-DEFAULT_RETENTION = 7 * 86400.0
-# Relays that pruned by the default have left nothing older, even after a day's outage.
-_OLDEST_UNDER_DEFAULT = DEFAULT_RETENTION + 86400.0
-
 
 class History(NamedTuple):
-    """In seconds."""
-
-    retention: float | None
-    """Infinite keeps all. None if nothing is stored."""
-    oldest: float | None
-
-    @property
-    def outlasts_default(self) -> bool:
-        return (self.oldest or 0) > _OLDEST_UNDER_DEFAULT
+    retentions: dict[str, float | None]
+    """Seconds, by subscription. Infinite keeps all. So does None, which nobody has chosen."""
+    shared_topics: dict[str, datetime]
+    """Each with the time until which a subscription that comes to match it gets its records."""
 
 
 async def read_history(database: Database) -> History:
-    return History(*(await database.run("stored_retention"))[0])
+    retentions = await database.run("stored_retentions")
+    shared = await database.run("shared_topics")
+    return History({row[0]: row[1] for row in retentions}, {row[0]: row[1] for row in shared})

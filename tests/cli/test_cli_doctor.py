@@ -7,7 +7,6 @@ from aioutbox import Record, RetryPolicy
 from aioutbox._store.doctor import TableHealth
 from aioutbox.events import TopicDown
 from tests.support.harness import numbered, poll, raising
-from tests.support.history import done_days_ago
 from tests.support.pgbouncer import PgBouncer
 
 
@@ -92,8 +91,7 @@ async def test_a_pooler_that_swallows_listen_is_found(app, cli):
 
 
 async def test_it_says_what_retention_is_stored(app, cli):
-    await done_days_ago(app, 30)
-    assert unwell(await examine(cli))["history"] == "warning"
+    assert "Nothing is pruned" in (await examine(cli))["history"]["detail"]
     await app.outbox(retention=90 * 86400).drain()
     assert "90" in (await examine(cli))["history"]["detail"]
     await app.outbox(retention=None).drain()

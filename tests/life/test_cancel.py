@@ -82,6 +82,7 @@ async def test_a_refusal_keeps_no_lock_that_the_settle_needs(app, conn):
 @pytest.mark.parametrize("commits", [True, False])
 @pytest.mark.parametrize("isolation", ISOLATION_LEVELS)
 async def test_an_open_change_holds_up_its_key_and_nothing_else(app, conn, isolation, commits):
+    await app.outbox().prepare()
     dropped, moved, _ = await app.write(*numbered(3, keys=1))
     transaction = conn.transaction(isolation=isolation)
     await transaction.start()

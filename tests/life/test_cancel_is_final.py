@@ -70,6 +70,16 @@ async def test_it_stays_out_when_the_cancelled_delivery_is_pruned_before_another
     assert await app.admin.subscribe("new", ["t"], "1d") == 0
 
 
+async def test_a_replay_by_filters_does_not_count_it_after_a_later_skip(app):
+    await app.outbox().drain()
+    (record,) = await app.write(Record("t", 1, deliver_at=timedelta(hours=1)))
+    assert await cancel(app, record)
+    assert await app.admin.requeue(record.id) == 1
+    assert await app.admin.skip(record.id) == 1
+    assert len(await app.admin.select(skipped="only")) == 0
+    assert await app.admin.requeue(skipped="only") == 0
+
+
 async def test_a_scheduled_record_of_a_removed_subscription_stays_cancelled(app):
     await app.outbox(subscription="first").drain()
     (record,) = await app.write(Record("t", 1, deliver_at=timedelta(hours=1)))

@@ -1,4 +1,4 @@
-"""A batch of an adoption, a fill or a pruning reads about its own size, whatever the backlog."""
+"""A step of a backfill or of pruning reads about its own size, whatever the backlog."""
 
 import pytest
 
@@ -6,6 +6,8 @@ from tests.core.test_rows_read import READ
 from tests.support.harness import numbered
 
 BACKLOG = 30_000
+STRETCH = 5000
+STEP = "SELECT bool_or(aioutbox.step_backfill(true, subscription)) FROM aioutbox.backfill"
 
 
 @pytest.fixture(params=[0, 8])
@@ -24,27 +26,31 @@ async def rows_read(app, request):
     return run
 
 
-async def test_adopting(app, rows_read):
+async def test_taking_unrouted_records(app, rows_read):
     await app.admin.subscribe("s", ["other"])
-    await app.write(*numbered(100), *numbered(BACKLOG, "nobody"))
-    await app.pool.execute("UPDATE aioutbox.subscription SET pattern = '^t$'")
-    adopted, read = await rows_read("SELECT aioutbox.adopt(true, 1)")
-    assert adopted
-    assert read < BACKLOG + 1000  # Each unrouted row once, to see its topic.
+    await app.write(*numbered(100))
+    for _ in range(BACKLOG // 1000):
+        await app.write(*numbered(1000, "nobody"))
+    await app.outbox(subscription="s", topics=["t"]).prepare()
+    _, read = await rows_read(STEP)
+    assert await app.admin.count(subscription="s") == 100
+    assert read < BACKLOG + 3 * STRETCH  # Each unrouted row once, to see its topic.
 
 
 async def test_filling_and_pruning(app, rows_read):
-    early = await app.admin.count()
     await app.admin.subscribe("default", ["*"])
     await app.admin.subscribe("quick", ["first"])
     await app.write(*numbered(100, "first", keys=10))
-    await app.write(*numbered(BACKLOG))
+    for _ in range(BACKLOG // 1000):
+        await app.write(*numbered(1000))
     assert await app.outbox(subscription="quick").drain() == 100
     pruned, read = await rows_read("SELECT aioutbox.prune(0)")
     assert pruned == 0
     assert read < 3000
 
-    await app.pool.execute("""SELECT aioutbox.subscribe('new', '{"*": ""}', '-infinity')""")
-    added, read = await rows_read("SELECT (aioutbox.fill(2, NULL, '-infinity', now(), 50)).added")
-    assert added == early + 100
-    assert read < 5000
+    await app.pool.execute(
+        """SELECT aioutbox.subscribe('new', '{"first": "^first$"}', '-infinity')"""
+    )
+    _, read = await rows_read(STEP)
+    assert await app.admin.count(subscription="new") == 100
+    assert read < 3 * STRETCH

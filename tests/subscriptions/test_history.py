@@ -7,13 +7,11 @@ import asyncpg
 import pytest
 
 from aioutbox import OutboxError, Record, Writer
-from aioutbox._admin import subscriptions
-from tests.support.harness import ScriptedBroker, numbered
+from tests.support.harness import ScriptedBroker, numbered, poll
 
 
 @pytest.fixture(autouse=True)
-async def default_exists(app, monkeypatch):
-    monkeypatch.setattr(subscriptions, "_REACH", 7)
+async def default_exists(app):
     await app.admin.subscribe("default", ["*"])
 
 
@@ -96,7 +94,7 @@ async def test_a_writer_that_began_earlier_is_waited_for(app, reader, open_trans
     if isolation == "READ COMMITTED":
         await Writer().write(late, records.pop(0))
     subscribing = asyncio.create_task(app.admin.subscribe("new", ["t"], "1h"))
-    await app.eventually("SELECT bool_or(filling) FROM aioutbox.subscription")
+    await poll(lambda: is_filling(app))
     new = await reader("new")
     await Writer().write(late, records[0])
     await late.execute("COMMIT")
@@ -116,58 +114,52 @@ async def test_a_transaction_that_stays_open_is_named(app, open_transaction):
     assert await app.admin.subscribe("new", ["t"]) == 1
 
 
-async def test_an_interrupted_fill_claims_nothing_loses_nothing_and_resumes(app):
+@pytest.fixture
+async def half_filled(app):
+    """Breaks off after the first step. Returns the records, the last 10 of which are still owed."""
+
     def interrupt(added):
         raise InterruptedError
 
-    records = await history(app, numbered(30, keys=2))
+    records = await app.write(*numbered(5001, keys=50))
+    records += await app.write(*numbered(10, keys=5, start=5001))
     with pytest.raises(InterruptedError):
         await app.admin.subscribe("new", ["t"], "1h", on_progress=interrupt)
-    later = await app.write(*numbered(2, keys=2, start=30))
-    assert await is_filling(app)
-    assert (await drained(app)).calls == []
-    assert await app.admin.prune(0) == 0
+    assert await app.admin.count(subscription="new") == 5001
+    return records
 
-    assert 0 < await app.admin.subscribe("new", ["t"]) < 30
+
+async def test_subscribing_again_finishes_an_interrupted_fill(app, half_filled):
+    assert await is_filling(app)
+    assert await app.admin.subscribe("new", ["t"]) == 10
     assert not await is_filling(app)
-    (await drained(app)).assert_each_once_in_key_order([*records, *later])
+
+
+async def test_a_new_record_does_not_overtake_the_rest_of_an_interrupted_fill(app, half_filled):
+    later = await app.write(*numbered(10, keys=10, start=6000))
+    (await drained(app)).assert_each_once_in_key_order([*half_filled, *later])
 
 
 async def test_two_fills_at_once_give_each_record_once(app):
     records = await history(app, numbered(40, keys=2))
     added = await asyncio.gather(*(app.admin.subscribe("new", ["t"], "1h") for _ in range(2)))
-    assert sum(added) == 40
+    assert max(added) == 40
     (await drained(app)).assert_each_once_in_key_order(records)
 
 
-@pytest.fixture
-def before_the_fill(monkeypatch):
-    """Steps to take once, when the transactions that began earlier have ended."""
-    outlast, steps = subscriptions.SubscriptionCalls._outlast_writers, []
-
-    async def outlast_then_step(*arguments):
-        await outlast(*arguments)
-        while steps:
-            await steps.pop(0)()
-
-    monkeypatch.setattr(subscriptions.SubscriptionCalls, "_outlast_writers", outlast_then_step)
-    return steps
-
-
-async def test_a_record_whose_cancel_is_open_is_not_revived(app, before_the_fill):
-    kept, cancelled = await app.write(*numbered(2))
+async def test_a_record_whose_cancel_is_open_is_not_revived(app, half_filled):
+    cancelled = half_filled[-1]
     async with app.pool.acquire() as conn, conn.transaction():
-        before_the_fill.append(lambda: Writer().cancel(conn, cancelled.id))
+        assert await Writer().cancel(conn, cancelled.id)
         with pytest.raises(OutboxError, match="locked"):
-            await app.admin.subscribe("new", ["t"], "1h", patience=0.3)
+            await app.admin.subscribe("new", ["t"], patience=0.3)
     assert await app.admin.subscribe("new", ["t"]) == 0
-    (await drained(app)).assert_each_once_in_key_order([kept])
+    assert await app.admin.count(subscription="new") == len(half_filled) - 1
 
 
-async def test_a_cancel_that_cannot_see_the_new_delivery_fails(app, before_the_fill):
-    (record,) = await app.write(Record("t", 1))
+async def test_a_cancel_that_cannot_see_the_new_delivery_fails(app, half_filled):
     async with app.pool.acquire() as conn, conn.transaction(isolation="repeatable_read"):
-        before_the_fill.append(lambda: conn.execute("SELECT 'takes the snapshot'"))
-        assert await app.admin.subscribe("new", ["t"], "1h") == 1
+        await conn.execute("SELECT 'takes the snapshot'")
+        assert await app.admin.subscribe("new", ["t"]) == 10
         with pytest.raises(asyncpg.SerializationError):
-            await Writer().cancel(conn, record.id)
+            await Writer().cancel(conn, half_filled[-1].id)

@@ -6,6 +6,7 @@ from contextlib import suppress
 import pytest
 
 from aioutbox import OutboxError, Record, Status, Writer
+from aioutbox.admin import Reason
 from tests.support.harness import numbered, poll
 
 
@@ -84,5 +85,23 @@ async def test_another_subscriptions_relay_finishes_it(app, history, interrupt):
 
 async def test_with_no_relay_to_finish_it_the_problem_is_urgent(app, history, interrupt):
     await (await interrupt(Record("t", "late"))).execute("COMMIT")
-    problems = (await app.admin.stats()).problems
-    assert [problem for problem in problems if problem.subscription == "new" and problem.urgent]
+    (problem,) = await backfill_problems(app)
+    assert (problem.subscription, problem.urgent) == ("new", True)
+    assert "No relay is running to finish" in problem.summary
+
+
+async def test_under_a_relay_the_problem_names_the_transaction_until_that_ends(
+    app, reader, interrupt
+):
+    late = await interrupt(Record("t", "late"))
+    await (await reader("new")).events.delivered(30)
+    (problem,) = await backfill_problems(app)
+    assert not problem.urgent
+    assert f"process {late.get_server_pid()}" in problem.summary
+
+    await late.execute("COMMIT")
+    await poll(lambda: backfill_problems(app), lambda problems: not problems)
+
+
+async def backfill_problems(app):
+    return [one for one in (await app.admin.stats()).problems if one.kind is Reason.FILLING]

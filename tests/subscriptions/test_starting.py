@@ -5,7 +5,7 @@ import logging
 
 import pytest
 
-from aioutbox import ConfigurationError, PermanentError, Record, Status, TransientError, Writer
+from aioutbox import ConfigurationError, PermanentError, Record, Status, TransientError
 from aioutbox._cli.guest import GuestOutbox
 from aioutbox._store.subscriptions import is_routed
 from aioutbox.brokers import Router
@@ -111,39 +111,15 @@ async def test_an_old_relay_neither_gives_up_on_nor_overtakes_a_topic_it_lacks(a
     app.broker.assert_each_once_in_key_order(records)
 
 
-async def test_unrouted_records_go_in_order_to_the_first_that_matches(app, reader):
+async def test_unrouted_records_are_never_pruned_and_go_before_what_follows(app, reader):
     await app.admin.subscribe("other", ["x"])
     early = await app.write(*numbered(20, keys=2))
     assert await app.admin.prune(0) == 0
     await app.admin.subscribe("first", ["t"])
-    second = await reader("second")
     later = await app.write(*numbered(20, keys=2, start=20))
     first = await reader("first")
-
     await first.events.delivered(40)
-    await second.events.delivered(20)
     first.assert_each_once_in_key_order(early + later)
-    second.assert_each_once_in_key_order(later)
-
-
-@pytest.mark.parametrize("topics", [None, ["t"]])
-@pytest.mark.parametrize("isolation", ["READ COMMITTED", "REPEATABLE READ"])
-async def test_an_unrouted_record_is_delivered_however_late_it_commits(
-    app, reader, open_transaction, topics, isolation
-):
-    late, records = await open_transaction(isolation), numbered(4, keys=1)
-    await Writer().write(late, records[0])
-    first, second = await reader("first", topics), await reader("second", topics)
-    (probe,) = await app.write(Record("t", "probe"))
-    await first.events.delivered(1)
-    await Writer().write(late, records[1])
-    await late.execute("COMMIT")
-    await app.write(*records[2:])
-
-    await first.events.delivered(5)
-    await second.events.delivered(3)
-    first.assert_each_once_in_key_order([probe, *records])
-    assert 0 not in second.values
 
 
 async def test_giving_up_lets_the_key_flow_on(app, reader):
@@ -184,15 +160,9 @@ async def test_each_subscription_says_whether_it_is_routed(app):
     assert not await is_routed(routed._database, "default")
 
 
-async def test_the_longest_retention_of_all_subscriptions_applies(app):
-    for name, given, applies in [("a", 900, 900), ("b", 100, 900), ("a", 50, 100)]:
-        await app.outbox(subscription=name, retention=given).drain()
-        assert await app.pool.fetchval("SELECT retention FROM aioutbox.setting") == applies
-
-
 async def test_a_relay_stores_its_subscription_again_if_a_failover_lost_it(app, reader):
     search = await reader("search", ["t"], iteration_rate=0.1)
-    await app.pool.execute("DELETE FROM aioutbox.subscription")
+    await app.pool.execute("DELETE FROM aioutbox.subscription; DELETE FROM aioutbox.backfill")
     await app.write(Record("t", 1))
     await search.events.delivered(1)
     assert await stored(app) == {"search": ("t",)}
@@ -203,6 +173,7 @@ async def test_events_and_log_lines_name_any_subscription_but_the_default(app, r
         raise PermanentError("100% wrong")
 
     app.broker.script = refuse
+    await app.outbox().prepare()
     with caplog.at_level(logging.DEBUG, "aioutbox"):
         await app.write(Record("t", 1))
         await app.outbox(debug=True).drain()

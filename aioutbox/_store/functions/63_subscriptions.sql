@@ -188,9 +188,6 @@ BEGIN
     RETURN coalesce(ended, 0);
 END $$;
 
-CREATE OR REPLACE FUNCTION is_filling(sub integer) RETURNS boolean LANGUAGE sql STABLE
-RETURN EXISTS (SELECT FROM backfill b WHERE b.subscription = sub AND b.since IS NOT NULL);
-
 CREATE OR REPLACE FUNCTION live_relays(sub integer) RETURNS bigint LANGUAGE sql STABLE
 RETURN (SELECT count(*) FROM relay r WHERE r.subscription = sub AND r.expires_at > now());
 

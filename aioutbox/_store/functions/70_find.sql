@@ -177,6 +177,8 @@ BEGIN ATOMIC
     SELECT s.id FROM standings(ids) s
     WHERE coalesce(s.subscription = (filter ->> 'subscription')::integer, true)
       AND (filter ->> 'status' IS NULL OR s.outcome IS NOT NULL)
+      AND (filter ->> 'to_replay' IS DISTINCT FROM 'true'
+           OR s.id NOT IN (SELECT * FROM cancelled_among(ids)))
       AND (filter ->> 'outcomes' IS NULL OR filter -> 'outcomes' ? s.outcome::text
            OR filter -> 'outcomes' ? 'erased' AND (SELECT l.erased FROM log l WHERE l.id = s.id));
 END;

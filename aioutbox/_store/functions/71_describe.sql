@@ -7,6 +7,22 @@ RETURN coalesce((SELECT s.name FROM subscription s WHERE s.id = sub),
 CREATE OR REPLACE FUNCTION any_is_named() RETURNS boolean LANGUAGE sql STABLE
 RETURN EXISTS (SELECT FROM subscription s WHERE s.name <> 'default');
 
+-- Its unrouted records are about to go to a subscription that has come to match them.
+CREATE OR REPLACE FUNCTION is_being_taken(its_topic text, sub integer = NULL) RETURNS boolean
+LANGUAGE sql STABLE
+RETURN EXISTS (SELECT FROM backfill b
+               WHERE b.began_at IS NOT NULL AND b.subscription = coalesce(sub, b.subscription)
+                 AND its_topic ~ (SELECT * FROM takes(b.subscription)));
+
+-- Every change of patterns opens a backfill, but only one with records to give concerns an operator.
+CREATE OR REPLACE FUNCTION is_filling(sub integer) RETURNS boolean LANGUAGE sql STABLE
+RETURN EXISTS (
+    SELECT FROM backfill b WHERE b.subscription = sub AND b.began_at IS NOT NULL AND (
+        owed_since(b) IS NOT NULL OR EXISTS (
+            SELECT FROM unnest(enum_range(NULL::delivery_state)) state,
+                        topics_in((SELECT * FROM unrouted()), state) topic
+            WHERE is_being_taken(topic, sub))));
+
 -- The flows that stand still, by what live relays report. One relay's word is not enough, for it
 -- may only have lost its own link: all must agree, or a record must keep failing.
 CREATE OR REPLACE FUNCTION troubled_flows()
@@ -43,7 +59,8 @@ BEGIN
             'pause', (SELECT describe_pause(p) FROM pauses_of(sub, its_topic, its_tenant) p
                       ORDER BY p.paused_at LIMIT 1),
             'relays', live_relays(sub),
-            'filling', is_filling(sub),
+            'filling', is_filling(sub)
+                       OR sub = (SELECT * FROM unrouted()) AND is_being_taken(its_topic),
             'rest_until', (SELECT r.until FROM rest r WHERE r.until > now()
                            AND (r.subscription, r.topic, r.tenant) = (sub, its_topic, its_tenant)),
             'trouble', t.kind, 'since', t.since, 'error', t.error)

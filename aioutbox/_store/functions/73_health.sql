@@ -160,6 +160,17 @@ BEGIN
                     'name', s.name, 'filling', is_filling(s.id), 'relays', live_relays(s.id),
                     'paused_at', (SELECT min(p.paused_at) FROM pauses_of(s.id, '', '') p))
                 FROM subscription s WHERE s.id = ANY (subs) ORDER BY s.id),
+            'backfills', ARRAY(
+                SELECT json_build_object(
+                    'subscription', name_of(b.subscription), 'since', b.began_at,
+                    'has_relay', EXISTS (SELECT FROM relay r WHERE r.expires_at > now()),
+                    -- While a pass is under way, these are not yet what it waits for.
+                    'writers', CASE WHEN b.next IS NULL THEN b.waits_for END,
+                    'locked', coalesce(cardinality(b.locked), 0))
+                FROM backfill b WHERE b.subscription = ANY (subs) AND is_filling(b.subscription)),
+            'being_taken', (SELECT json_object_agg(t.topic, t.pending + t.failed) FROM totals t
+                            WHERE t.level = 'topic' AND t.sub = (SELECT * FROM unrouted())
+                              AND is_being_taken(t.topic)),
             'troubles', ARRAY(
                 SELECT json_build_object(
                     'subscription', name_of(f.subscription), 'topic', f.topic,
