@@ -3,10 +3,12 @@
 import asyncio
 from random import Random
 from time import monotonic
+from urllib.parse import urlsplit
 
 import asyncpg
 
 from tests.support.harness import PATIENCE
+from tests.support.proxy import Proxy
 from tests.system import actions, checks
 from tests.system.actions.operating import operate
 from tests.system.checks.fates import may_be_due
@@ -20,10 +22,11 @@ async def run(seed, dsn):
     """Returns the history, and a sentence for each broken promise."""
     rng = Random(seed)
     async with (
-        asyncpg.create_pool(dsn, min_size=0, max_size=ACTIONS_AT_ONCE) as pool,
-        asyncpg.create_pool(dsn, min_size=0, max_size=40) as relay_pool,
+        Proxy(urlsplit(dsn).port) as link,
+        asyncpg.create_pool(dsn, min_size=0, max_size=2 * ACTIONS_AT_ONCE) as pool,
+        asyncpg.create_pool(link.reroute(dsn), min_size=0, max_size=60) as relay_pool,
     ):
-        world = World(rng, pool, relay_pool)
+        world = World(rng, pool, relay_pool, link)
         try:
             await act(world, rng)
             breaches = await calm_down(world, rng)

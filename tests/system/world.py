@@ -75,10 +75,12 @@ class Reader:
 
 
 class World:
-    def __init__(self, rng, pool, relay_pool):
+    def __init__(self, rng, pool, relay_pool, link):
         self.pool = pool
         self.relay_pool = relay_pool
-        self.admin = Admin(relay_pool)
+        self.link = link
+        """The proxy between the relays and PostgreSQL."""
+        self.admin = Admin(pool)
         self.history = History()
         self.readers = {}
         self.paused = set()

@@ -4,7 +4,7 @@ import asyncio
 from datetime import timedelta
 
 from tests.system.actions.operating import operate
-from tests.system.actions.subscribing import add_subscription, unsubscribe
+from tests.system.actions.subscribing import add_subscription, unsubscribe, widen
 from tests.system.actions.writing import some_record, transaction, write_burst
 
 
@@ -25,6 +25,18 @@ async def end_then_cancel(world, rng):
     async with transaction(world, rng) as session:
         await session.cancel(record.id)
     await add_subscription(world, rng, with_history=True)
+
+
+async def subscribe_during_write(world, rng):
+    """A transaction writes by the subscriptions as they were. The next one writes the same key."""
+    alike = {"key": rng.choice(world.keys), "deliver_at": None, "expires_at": None}
+    async with transaction(world, rng) as session:
+        await session.write(some_record(world, rng, **alike))
+        await widen(world, rng)
+        await session.write(some_record(world, rng, **alike))
+        await asyncio.sleep(rng.uniform(0, 0.1))
+    async with transaction(world, rng) as session:
+        await session.write(some_record(world, rng, **alike))
 
 
 async def unsubscribe_then_erase(world, rng):

@@ -5,7 +5,7 @@ from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from time import monotonic
 
-from tests.system.history import HOUR, Span
+from tests.system.history import HOUR, Span, timed
 from tests.system.world import some_patterns
 
 MOST_RELAYS = 3
@@ -59,6 +59,15 @@ async def stop_abruptly(world, rng):
                 await asyncio.sleep(rng.uniform(0, 0.2))
                 reader.subscription.faults.append(stop := Span())
             stop.ended = monotonic()
+
+
+async def cut_connections(world, rng):
+    """The relays lose their statements, or the answers to them. No start or drain is under way."""
+    if not any(reader.lock.locked() for reader in world.readers.values()):
+        with timed() as span:
+            world.link.cut()
+        for reader in world.readers.values():
+            reader.subscription.faults.append(span)
 
 
 async def drain(world, rng):
