@@ -4,8 +4,9 @@ import asyncio
 from datetime import timedelta
 
 from tests.system.actions.operating import operate
-from tests.system.actions.subscribing import add_subscription, unsubscribe, widen
+from tests.system.actions.subscribing import add_subscription, unsubscribe
 from tests.system.actions.writing import some_record, transaction, write_burst
+from tests.system.world import some_patterns
 
 
 async def erase_during_commit(world, rng):
@@ -30,9 +31,11 @@ async def end_then_cancel(world, rng):
 async def subscribe_during_write(world, rng):
     """A transaction writes by the subscriptions as they were. The next one writes the same key."""
     alike = {"key": rng.choice(world.keys), "deliver_at": None, "expires_at": None}
-    async with transaction(world, rng) as session:
+    # The reader is taken first: whoever has it may be waiting for open transactions to end.
+    async with world.some_reader(rng) as reader, transaction(world, rng) as session:
         await session.write(some_record(world, rng, **alike))
-        await widen(world, rng)
+        if reader:
+            await reader.start(rng, some_patterns(rng))
         await session.write(some_record(world, rng, **alike))
         await asyncio.sleep(rng.uniform(0, 0.1))
     async with transaction(world, rng) as session:
