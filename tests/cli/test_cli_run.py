@@ -10,7 +10,7 @@ import pytest
 from aioutbox import Record, Status
 from tests.support.consumers import consumer_for
 from tests.support.harness import numbered, poll
-from tests.support.history import done_days_ago, kept
+from tests.support.history import done_days_ago, kept, stored_no_retention
 from tests.support.servers import RedisServer
 
 BROKER = "tests.cli.factories:opened"
@@ -141,7 +141,7 @@ async def test_it_prunes_only_by_a_retention_that_is_stored_or_given(app, cli, s
         relay = await spawn("run", "--once", "--broker", BROKER, *options)
         assert await relay.end() == 0
 
-    await run_once()
+    await stored_no_retention(app)
     records = await done_days_ago(app, 100, 60, 30)
     await run_once()
     assert await kept(app, records) == [100, 60, 30]

@@ -177,6 +177,7 @@ async def test_drain_beside_a_running_relay_ends_although_records_keep_coming(ap
 
 
 async def test_drain_prunes_too(app):
+    await app.outbox().prepare()
     (record,) = await app.write(Record("t", 1))
     assert await app.outbox(retention=0).drain() == 1
     assert await app.admin.get(record.id) is None

@@ -172,6 +172,7 @@ async def test_async_hooks_get_every_event_in_order(app):
 
 
 async def test_an_id_is_remembered_until_retention_after_its_delivery(app):
+    await app.outbox().prepare()
     (record,) = await app.write(Record("t", 1))
     await app.pool.execute("UPDATE aioutbox.log SET created_at = now() - interval '1 year'")
     await app.outbox().drain()
@@ -190,6 +191,7 @@ async def test_pruning_takes_only_delivered_records_in_small_batches(app):
             raise aioutbox.PermanentError() if call.topic == "failed" else OSError()
 
     app.broker.script = script
+    await app.outbox().prepare()
     _, retrying, failed, replayed, *_ = await app.write(
         Record("pending", 1, deliver_at=timedelta(days=1)),
         Record("retrying", 1),
@@ -213,6 +215,7 @@ async def test_pruning_takes_only_delivered_records_in_small_batches(app):
 
 
 async def test_no_retention_keeps_everything(app):
+    await app.outbox().prepare()
     (record,) = await app.write(Record("t", 1))
     await app.outbox().drain()
     await app.pool.execute("UPDATE aioutbox.done SET at = at - interval '90 years'")

@@ -1,4 +1,4 @@
-"""Retention is stored with the outbox. Leaving it out means what is stored."""
+"""Retention is stored with the subscription. Leaving it out means what is stored."""
 
 from datetime import timedelta
 
@@ -6,7 +6,7 @@ import pytest
 
 from aioutbox import ConfigurationError, Record
 from aioutbox.events import Pruned
-from tests.support.history import done_days_ago, kept
+from tests.support.history import done_days_ago, kept, stored_no_retention
 
 
 async def test_a_new_outbox_keeps_seven_days(app):
@@ -44,8 +44,9 @@ async def test_a_running_relay_stops_at_a_longer_retention_that_is_stored_later(
     assert await kept(app, records) == [30]
 
 
-async def test_the_default_is_not_applied_to_history_that_someone_kept_for_longer(app, caplog):
+async def test_nothing_is_pruned_while_no_retention_is_stored(app, caplog):
     """As right after an upgrade from version 1, which stored nothing."""
+    await stored_no_retention(app)
     records = await done_days_ago(app, 100, 30)
     await app.outbox().drain()
     assert await kept(app, records) == [100, 30]

@@ -32,3 +32,9 @@ async def let_pass(app, **span):
 
 async def end_the_hour_of_sharing(app):
     await app.pool.execute("UPDATE aioutbox.shared_topic SET until = now()")
+
+
+async def stored_no_retention(app):
+    """The default subscription, as an upgrade leaves it if nobody had stored a retention."""
+    await app.outbox().prepare()
+    await app.pool.execute("UPDATE aioutbox.subscription SET retention = NULL")
