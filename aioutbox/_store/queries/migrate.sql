@@ -42,38 +42,50 @@ BEGIN
 END $migration$;
 
 -- name: lock_tables
--- Writers and relays lock these in different orders. To hold one and wait for another would be a
--- deadlock, which can abort the application's transaction. So only the first wait is long. If a
--- later one fails, all are let go, and that one is taken first.
+-- Writers and relays lock the tables in different orders, so whoever waits for us may hold a table
+-- that we still need. Each attempt therefore first closes a gate, at which most of them wait with
+-- no table locked, and lets everything go if the rest is not free soon. No gate suits every
+-- caller, so two take turns.
 DO $$
 DECLARE
-    locks text[] := ARRAY[
-        'LOCK log',
-        -- A sequence has no LOCK. It needs the log's owner in any case.
+    gates text[] := ARRAY[
+        -- Relays can still read. It does not suit a session's first write, which reads beforehand.
+        'LOCK log IN EXCLUSIVE MODE',
+        -- A sequence has no LOCK. It does not suit cancel and replace, which begin with the log.
         'ALTER SEQUENCE queue_seq OWNER TO '
-            || (SELECT c.relowner::regrole FROM pg_class c WHERE c.oid = 'log'::regclass)
-    ] || ARRAY(
-        -- Whichever of these the installed version has. Consumers need not wait, so not the inbox.
-        SELECT 'LOCK ' || name FROM unnest(ARRAY[
-            'queue', 'done', 'topic', 'relay', 'subscription', 'removed_subscription', 'forgotten',
-            'setting', 'claim', 'recheck', 'pause', 'rest', 'trouble', 'boot']) name
+            || (SELECT c.relowner::regrole FROM pg_class c WHERE c.oid = 'queue_seq'::regclass)];
+    -- Each table that a migration alters must be listed here. The installed version may lack some.
+    tables text[] := ARRAY(
+        SELECT name FROM unnest(
+            '{subscription, removed_subscription, setting, queue, done, topic, relay}'::text[]) name
         WHERE to_regclass(name) IS NOT NULL);
     usual_wait text := current_setting('lock_timeout');
     give_up_at timestamptz := clock_timestamp() + interval '10 s';
+    last_wait_at timestamptz;
     wanted text;
 BEGIN
+    -- Autovacuum gives way only to a long wait. This one holds up nobody else.
+    EXECUTE 'LOCK log, ' || array_to_string(tables, ', ') || ' IN SHARE UPDATE EXCLUSIVE MODE';
     LOOP
+        -- A session that has waited for deadlock_timeout is aborted if we are then waiting for it.
+        -- It could be the application's, so we wait for a table only well before that time.
+        last_wait_at := clock_timestamp() + current_setting('deadlock_timeout')::interval / 2;
+        wanted := NULL;
         BEGIN
-            FOREACH wanted IN ARRAY locks LOOP
-                EXECUTE wanted;
-                SET LOCAL lock_timeout = '20ms';
+            EXECUTE gates[1];
+            SET LOCAL lock_timeout = '100ms';
+            FOREACH wanted IN ARRAY 'log IN EXCLUSIVE MODE'::text || tables LOOP
+                EXECUTE 'LOCK ' || wanted
+                    || CASE WHEN clock_timestamp() > last_wait_at THEN ' NOWAIT' ELSE '' END;
             END LOOP;
+            -- Only readers can still hold it. NOWAIT would fail because of those at the gate.
+            LOCK log;
             EXIT;
         EXCEPTION WHEN lock_not_available THEN
-            IF wanted = locks[1] OR clock_timestamp() > give_up_at THEN
+            IF wanted IS NULL OR clock_timestamp() > give_up_at THEN
                 RAISE;
             END IF;
-            locks := wanted || array_remove(locks, wanted);
+            gates := ARRAY[gates[2], gates[1]];
         END;
     END LOOP;
     PERFORM set_config('lock_timeout', usual_wait, true);

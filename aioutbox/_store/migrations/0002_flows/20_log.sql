@@ -52,6 +52,11 @@ DROP FUNCTION escaped_unless_utf8(text);
 
 -- Scripts that resync sequences after a move look for a column that owns one, or defaults to it.
 -- That is the log's, since the queue may be empty.
+DO $$
+BEGIN
+    EXECUTE 'ALTER SEQUENCE queue_seq OWNER TO '
+        || (SELECT c.relowner::regrole FROM pg_class c WHERE c.oid = 'log'::regclass);
+END $$;
 ALTER SEQUENCE queue_seq OWNED BY log.seq;
 ALTER TABLE log ALTER seq SET DEFAULT nextval('queue_seq');
 
