@@ -12,12 +12,20 @@ import pytest
 from aiohttp import web
 from standardwebhooks import Webhook
 
-from aioutbox import ConfigurationError, Discard, PermanentError, ThrottledError, TransientError
+from aioutbox import (
+    ConfigurationError,
+    Discard,
+    Outbox,
+    PermanentError,
+    ThrottledError,
+    TransientError,
+)
+from aioutbox._broker import inspect_broker
 from aioutbox.brokers.webhook import Endpoint, WebhookBroker
 from tests.brokers.rigs import Receiver, delivery, no_task_left
 from tests.brokers.test_adapter_webhook import NEW, OLD
 from tests.support.certificates import self_signed
-from tests.support.harness import PATIENCE
+from tests.support.harness import PATIENCE, BatchBroker
 from tests.support.servers import HOST
 
 INWARD = "127.0.0.2"
@@ -70,6 +78,24 @@ async def send(broker, tenant=None):
             return await broker.publish("orders", b"1", record=delivery(tenant=tenant))
     except (TransientError, PermanentError, Discard) as error:
         return error
+
+
+def test_only_customers_webhooks_limit_each_tenant_by_default():
+    brokers = [
+        broker_for(),
+        broker_for(max_per_tenant=3),
+        WebhookBroker(f"http://{HOST}/hook"),
+        WebhookBroker(f"http://{HOST}/hook", max_per_tenant=5),
+    ]
+    assert [inspect_broker(broker).max_per_tenant for broker in brokers] == [16, 3, None, 5]
+
+
+@pytest.mark.parametrize("limit", [0, -1, 1.5, True, "16"])
+def test_a_bad_limit_for_each_tenant_is_named(limit):
+    with pytest.raises(ConfigurationError, match="max_per_tenant"):
+        broker_for(max_per_tenant=limit)
+    with pytest.raises(ConfigurationError, match=r"BatchBroker\.max_per_tenant"):
+        Outbox(BatchBroker(max_per_tenant=limit), f"postgresql://{HOST}/unused")
 
 
 async def test_the_resolver_is_asked_for_every_attempt(receiver):
