@@ -226,12 +226,13 @@ class Relay:
         await self._reporter.flush(_FAREWELL_SECONDS)
 
     async def _run(self, name: str, *args: Any) -> Rows:
-        """If the application has exhausted its pool, the listening connection stands in."""
-        if not self._waker.listening:
-            return await self._database.run(name, *args)
+        """If the pool or the server has none to spare, the listening connection stands in."""
+        patience = min(self._settings.lease / 10, 1) if self._waker.listening else None
         try:
-            return await self._database.run(name, *args, patience=min(self._settings.lease / 10, 1))
+            return await self._database.run(name, *args, patience=patience, vital=True)
         except NoFreeConnectionError:
+            if not self._waker.listening:
+                raise
             return await self._waker.run(name, *args)
 
     def _next_delay(self, error: Exception, attempt: int, elapsed: float) -> float | None:

@@ -8,7 +8,7 @@ go and tells all relays to poll.
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
 from functools import partial
 from math import inf
 from time import monotonic
@@ -22,7 +22,9 @@ from aioutbox._relay.signal import Signal
 from aioutbox._store.connections import (
     CONNECT_TIMEOUT,
     Connection,
+    NoFreeConnectionError,
     Source,
+    Turn,
     is_behind_pooler,
     terminate,
 )
@@ -52,7 +54,7 @@ class Waker:
         self._interval = interval
         self._reporter = reporter
         self._connection: Connection | None = None
-        self._turn = asyncio.Lock()
+        self._turn: Turn = nullcontext
         self._nudge = Signal()
         self._wants_gate = False
         self._has_gate = False
@@ -74,8 +76,9 @@ class Waker:
 
     async def run(self, name: str, *args: Any) -> Rows:
         """Run a statement on the listening connection."""
-        async with self._turn:
-            if (connection := self._connection) is None:
+        connection = self._connection
+        async with self._turn():
+            if connection is None or connection is not self._connection:
                 raise DatabaseUnavailableError("The listening connection is gone.")
             try:
                 return await self._database.run_on(connection, name, *args)
@@ -90,11 +93,16 @@ class Waker:
     @asynccontextmanager
     async def connected(self) -> AsyncIterator[Runner]:
         """Prefer the listening connection: it is awake already, and costs no pool's reset."""
-        if self._connection is not None and self._source is self._database.source:
-            yield self.run
-        else:
-            async with self._database.connection() as connection:
-                yield partial(self._database.run_on, connection)
+        run: Runner = self.run
+        async with AsyncExitStack() as stack:
+            if not self.listening or self._source is not self._database.source:
+                try:
+                    lent = await stack.enter_async_context(self._database.connection(vital=True))
+                    run = partial(self._database.run_on, lent)
+                except NoFreeConnectionError:
+                    if not self.listening:
+                        raise
+            yield run
 
     async def listen(self) -> None:
         """Listen until the connection fails, or wait a while if that is not possible."""
@@ -103,8 +111,8 @@ class Waker:
             self._set_mode("small pool")
             await asyncio.sleep(self._interval)
             return
-        async with self._source.dedicated() as connection:
-            async with asyncio.timeout(CONNECT_TIMEOUT):
+        async with self._source.dedicated() as (connection, self._turn):
+            async with self._turn(), asyncio.timeout(CONNECT_TIMEOUT):
                 direct = not await is_behind_pooler(connection)
             if direct:
                 await self._serve(connection)
@@ -114,10 +122,11 @@ class Waker:
 
     async def _serve(self, connection: Connection) -> None:
         eviction = f"{max(3 * self._interval, 10):.0f}s"
-        (prepared,) = await self._database.run_on(connection, "prepare_listener", eviction)
-        channel, two_phase, _ = prepared
-        async with asyncio.timeout(CONNECT_TIMEOUT):
-            await connection.add_listener(channel, self._notified)
+        async with self._turn():
+            (prepared,) = await self._database.run_on(connection, "prepare_listener", eviction)
+            channel, two_phase, _ = prepared
+            async with asyncio.timeout(CONNECT_TIMEOUT):
+                await connection.add_listener(channel, self._notified)
         connection.add_termination_listener(lambda _: self._nudge.set())
         self._connection = connection
         try:

@@ -15,6 +15,11 @@ class Backoff:
         self._pause = 0.0
         self._next_turn = -inf
 
+    @property
+    def left(self) -> float:
+        """Seconds until the next turn."""
+        return max(self._next_turn - monotonic(), 0)
+
     def try_turn(self) -> bool:
         now = monotonic()
         if now < self._next_turn:
@@ -25,5 +30,5 @@ class Backoff:
         return True
 
     async def wait(self) -> None:
-        while (left := self._next_turn - monotonic()) > 0:
+        while left := self.left:
             await asyncio.sleep(left)

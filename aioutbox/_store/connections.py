@@ -4,18 +4,16 @@ import asyncio
 import re
 import ssl
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import (
     AbstractAsyncContextManager,
     AbstractContextManager,
     asynccontextmanager,
-    contextmanager,
     nullcontext,
     suppress,
 )
-from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeAlias, runtime_checkable
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeAlias, TypeVar, runtime_checkable
 
 import asyncpg
 
@@ -24,6 +22,7 @@ from aioutbox._loops import PerLoop
 from aioutbox._redact import describe
 from aioutbox._store.backoff import Backoff
 from aioutbox._store.dsn import ENCODING_ADVICE, Address, Host, read_url
+from aioutbox._store.own_pool import OwnPool, Seat
 from aioutbox._store.sql import template
 from aioutbox._transient import is_transient
 
@@ -33,11 +32,12 @@ if TYPE_CHECKING:
 else:
     Pool, Connection = asyncpg.Pool, asyncpg.Connection
 
+T = TypeVar("T")
+Turn: TypeAlias = Callable[[], AbstractAsyncContextManager[object]]
+"""Waits until a dedicated connection is free, and holds it for the block."""
+
 CONNECT_TIMEOUT = 5.0
-_OWN_POOL_SIZE = 4
 _RELEASE_TIMEOUT = 1.0
-# What a borrowed pool must have left once a connection listens.
-_LEFT_FOR_OTHERS = 2
 # In the words of PostgreSQL and of PgBouncer.
 _UNKNOWN_SETTING = re.compile(
     r'(?:unrecognized configuration|unsupported startup) parameter:? "?([\w.-]+)'
@@ -51,18 +51,23 @@ class EngineUrl(Protocol):
     def render_as_string(self, hide_password: bool = ...) -> str: ...
 
 
+class NoFreeConnectionError(DatabaseUnavailableError):
+    pass
+
+
 class Source(Protocol):
-    patience: float
-    """How long `acquire` may need."""
+    def lend(
+        self, patience: float | None, *, vital: bool
+    ) -> AbstractAsyncContextManager[Connection]:
+        """`patience` is how long the server or the application may take to give a connection.
 
-    async def acquire(self) -> Connection: ...
-
-    async def release(self, connection: Connection) -> None: ...
+        Delivery depends on a `vital` statement, so it does not queue behind the others.
+        """
 
     def can_dedicate(self) -> bool: ...
 
-    def dedicated(self) -> AbstractAsyncContextManager[Connection]:
-        """A connection to keep. It is closed afterwards, with whatever its session held.
+    def dedicated(self) -> AbstractAsyncContextManager[tuple[Connection, Turn]]:
+        """A connection to listen on. It is closed afterwards, with whatever its session held.
 
         If they keep failing, each takes longer to come.
         """
@@ -109,26 +114,27 @@ async def _ask(connection: Connection, name: str) -> object:
     return await (await connection.prepare(template(name), name="")).fetchval()
 
 
-@asynccontextmanager
-async def _dedicate(
-    open_one: Callable[[], Awaitable[Connection]], backoff: Backoff
-) -> AsyncIterator[Connection]:
-    await backoff.wait()
-    connection = await open_one()
+async def _within(patience: float, connect: Callable[[], Awaitable[T]]) -> T:
     try:
-        yield connection
+        async with asyncio.timeout(patience):
+            return await connect()
+    except TimeoutError:
+        raise NoFreeConnectionError(
+            f"No connection to PostgreSQL within {patience:g} s: "
+            "the server does not answer, or the pool is exhausted."
+        ) from None
+    except asyncpg.TooManyConnectionsError as error:
+        raise NoFreeConnectionError(f"PostgreSQL has no connection to spare: {error}") from error
+
+
+@asynccontextmanager
+async def _paced(backoff: Backoff) -> AsyncIterator[None]:
+    await backoff.wait()
+    try:
+        yield
     except Exception:
         backoff.try_turn()
         raise
-    finally:
-        terminate(connection)
-
-
-async def _give_back(pool: Pool, connection: Connection) -> None:
-    assert isinstance(connection, asyncpg.pool.PoolConnectionProxy)
-    # If the reset fails, the pool closes the connection; the statement still succeeded.
-    with suppress(Exception):
-        await pool.release(connection, timeout=_RELEASE_TIMEOUT)
 
 
 class BorrowedPool:
@@ -138,10 +144,10 @@ class BorrowedPool:
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
         self._loop: asyncio.AbstractEventLoop | None = None
-        self.patience = CONNECT_TIMEOUT
         self._replacements, self._dedications = Backoff(), Backoff()
 
-    async def acquire(self) -> Connection:
+    @asynccontextmanager
+    async def lend(self, patience: float | None, *, vital: bool) -> AsyncIterator[Connection]:
         loop = asyncio.get_running_loop()
         self._loop = self._loop or loop
         if loop is not self._loop:
@@ -149,21 +155,28 @@ class BorrowedPool:
                 "The pool belongs to another event loop. Pass the database's URL, which works in "
                 "every loop, or make the pool inside the same asyncio.run."
             )
-        return await self._pool.acquire()
-
-    async def release(self, connection: Connection) -> None:
-        await _give_back(self._pool, connection)
+        connection = await _within(patience or CONNECT_TIMEOUT, self._pool.acquire)
+        try:
+            yield connection
+        finally:
+            # If the reset fails, the pool closes the connection; the statement still succeeded.
+            with suppress(Exception):
+                await self._pool.release(connection, timeout=_RELEASE_TIMEOUT)
 
     def can_dedicate(self) -> bool:
-        return self._pool.get_max_size() - self._dedicated[id(self._pool)] > _LEFT_FOR_OTHERS
+        """Listeners leave more than half of the pool to the application and to statements."""
+        return 2 * (self._dedicated[id(self._pool)] + 1) < self._pool.get_max_size()
 
     @asynccontextmanager
-    async def dedicated(self) -> AsyncIterator[Connection]:
+    async def dedicated(self) -> AsyncIterator[tuple[Connection, Turn]]:
         self._dedicated.update([id(self._pool)])
         try:
-            acquire = partial(self._pool.acquire, timeout=CONNECT_TIMEOUT)
-            async with _dedicate(acquire, self._dedications) as connection:
-                yield connection
+            async with _paced(self._dedications), self.lend(None, vital=True) as connection:
+                turn = asyncio.Lock()
+                try:
+                    yield connection, lambda: turn
+                finally:
+                    terminate(connection)
         finally:
             self._dedicated.subtract([id(self._pool)])
 
@@ -176,69 +189,52 @@ class BorrowedPool:
         return nullcontext()
 
 
-@dataclass(slots=True)
-class _OwnPool:
-    pool: Pool | None = None
-    keepers: int = 0
-
-    def close(self) -> None:
-        pool, self.pool = self.pool, None
-        if pool is not None:
-            pool.terminate()
-
-
 class OwnConnections:
-    """A few connections, opened on demand, to whichever of the hosts takes writes."""
+    """Two connections, opened on demand, to whichever of the hosts takes writes."""
 
     def __init__(self, name: str, address: Address) -> None:
         self._name = name
         self._address = address
         self._hosts = list(address.hosts)
         self._host_timeout = address.connect_timeout or CONNECT_TIMEOUT / min(len(self._hosts), 2)
-        self.patience = self._host_timeout * len(self._hosts)
-        self._own = PerLoop(_OwnPool)
+        self._pools = PerLoop(OwnPool)
         self._direct = True
         self._replacements, self._dedications = Backoff(), Backoff()
 
-    async def acquire(self) -> Connection:
-        own = self._own.get()
-        if own.pool is None:
-            own.pool = asyncpg.create_pool(
-                min_size=0, max_size=_OWN_POOL_SIZE, connect=self._connect, reset=_keep_session
-            )
-        pool = own.pool
-        await pool
-        return await pool.acquire()
-
-    async def release(self, connection: Connection) -> None:
-        own = self._own.get()
-        if own.keepers and own.pool is not None:
-            await _give_back(own.pool, connection)
-        # Does nothing once a pool has taken it back. The pool that it came from may be gone.
-        terminate(connection)
+    @asynccontextmanager
+    async def lend(self, patience: float | None, *, vital: bool) -> AsyncIterator[Connection]:
+        async with self._seat(patience, vital=vital) as seat:
+            assert seat.connection is not None
+            yield seat.connection
 
     def can_dedicate(self) -> bool:
         return True
 
-    def dedicated(self) -> AbstractAsyncContextManager[Connection]:
-        return _dedicate(self._connect, self._dedications)
+    @asynccontextmanager
+    async def dedicated(self) -> AsyncIterator[tuple[Connection, Turn]]:
+        pool = self._pools.get()
+        with pool.kept_open():
+            async with _paced(self._dedications):
+                async with self._seat(None, vital=True) as seat:
+                    seat.listens = True
+                try:
+                    assert seat.connection is not None
+                    yield seat.connection, partial(pool.turn_on, seat)
+                finally:
+                    pool.retire(seat)
 
     def distrust(self, connection: Connection) -> None:
         if self._replacements.try_turn():
-            self._own.get().close()
+            self._pools.get().distrust()
 
-    @contextmanager
-    def kept_open(self) -> Iterator[None]:
-        own = self._own.get()
-        own.keepers += 1
-        try:
-            yield
-        finally:
-            own.keepers -= 1
-            if not own.keepers:
-                own.close()
+    def kept_open(self) -> AbstractContextManager[None]:
+        return self._pools.get().kept_open()
 
-    async def _connect(self, *_args: object, **_options: object) -> "asyncpg.Connection[Any]":
+    def _seat(self, patience: float | None, *, vital: bool) -> AbstractAsyncContextManager[Seat]:
+        patience = patience or self._host_timeout * len(self._hosts)
+        return self._pools.get().any_seat(partial(_within, patience, self._connect), vital=vital)
+
+    async def _connect(self) -> "asyncpg.Connection[Any]":
         try:
             return await self._connect_to_any_host()
         except Exception as error:
@@ -277,6 +273,7 @@ class OwnConnections:
         # asyncpg believes what a server reports at login, which a pooler remembers past a
         # promotion. It is left to choose only among hosts that it finds by itself.
         wanted: Any = "read-write" if self._address.needs_primary and not host.name else "any"
+        is_named = "application_name" in self._address.dsn
         try:
             connection = await asyncpg.connect(
                 self._address.dsn,
@@ -285,6 +282,7 @@ class OwnConnections:
                 timeout=self._host_timeout,
                 statement_cache_size=100 if cached else 0,
                 target_session_attrs=wanted,
+                server_settings=None if is_named else {"application_name": "aioutbox"},
             )
         except ssl.SSLCertVerificationError as error:
             raise ConfigurationError(
@@ -311,7 +309,3 @@ class OwnConnections:
             return connection
         connection.terminate()
         return await self._connect_to(host)
-
-
-async def _keep_session(_: object) -> None:
-    """Our statements leave nothing in a session, so a reset would be a wasted round trip."""

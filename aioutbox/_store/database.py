@@ -12,11 +12,14 @@ from aioutbox._errors import DatabaseUnavailableError
 from aioutbox._options import quoted_schema
 from aioutbox._store.connections import (
     Connection,
+    NoFreeConnectionError,
     Source,
     is_closed,
     terminate,
 )
 from aioutbox._store.sql import statement, template
+
+__all__ = ["MAX_TIMEOUT", "Database", "NoFreeConnectionError", "Rows"]
 
 Rows = list[asyncpg.Record]
 
@@ -29,10 +32,6 @@ _STATEMENT_TIMEOUT = "57014"
 _READ_ONLY_SERVER = "25006"
 
 
-class NoFreeConnectionError(DatabaseUnavailableError):
-    pass
-
-
 class Database:
     def __init__(self, source: Source, schema: str, *, timeout: float = 30.0) -> None:
         quoted_schema(schema)
@@ -42,39 +41,34 @@ class Database:
         self._stretched_timeouts: dict[str, float] = {}
         self._own_transactions = False
 
-    async def run(self, name: str, *args: Any, patience: float | None = None) -> Rows:
+    async def run(
+        self, name: str, *args: Any, patience: float | None = None, vital: bool = False
+    ) -> Rows:
         """Run one statement in its own transaction. After an error it may still have committed.
 
-        `patience` is how long to wait for a connection, if not as long as the source may need.
+        `Source.lend` explains the options.
         """
-        async with self.connection(patience) as connection:
+        async with self.connection(patience, vital=vital) as connection:
             return await self.run_on(connection, name, *args)
 
     async def value(self, name: str, *args: Any) -> Any:
         return (await self.run(name, *args))[0][0]
 
     @asynccontextmanager
-    async def connection(self, patience: float | None = None) -> AsyncIterator[Connection]:
-        patience = self.source.patience if patience is None else patience
-        try:
-            async with asyncio.timeout(patience):
-                connection = await self.source.acquire()
-        except TimeoutError:
-            raise NoFreeConnectionError(
-                f"No connection to PostgreSQL within {patience:g} s: "
-                "the server does not answer, or the pool is exhausted."
-            ) from None
-        try:
-            yield connection
-        except BaseException as error:
-            if not isinstance(error, asyncpg.PostgresError):
-                await _abandon_work(connection, error)
-            was_silent = isinstance(error, TimeoutError) and is_closed(connection)
-            if was_silent or _sqlstate(error) == _READ_ONLY_SERVER:
-                self.source.distrust(connection)
-            raise
-        finally:
-            await self.source.release(connection)
+    async def connection(
+        self, patience: float | None = None, *, vital: bool = False
+    ) -> AsyncIterator[Connection]:
+        """Ask for no other connection inside the block: this may be the only one."""
+        async with self.source.lend(patience, vital=vital) as connection:
+            try:
+                yield connection
+            except BaseException as error:
+                if not isinstance(error, asyncpg.PostgresError):
+                    await _abandon_work(connection, error)
+                was_silent = isinstance(error, TimeoutError) and is_closed(connection)
+                if was_silent or _sqlstate(error) == _READ_ONLY_SERVER:
+                    self.source.distrust(connection)
+                raise
 
     async def run_on(self, connection: Connection, name: str, *args: Any) -> Rows:
         timeout = self._stretched_timeouts.get(name, self._timeout)

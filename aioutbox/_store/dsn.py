@@ -46,6 +46,7 @@ _MET_ANYWAY = {
 }
 # libpq's variables that asyncpg does not read.
 _VARIABLES = {
+    "application_name": "PGAPPNAME",
     "channel_binding": "PGCHANNELBINDING",
     "connect_timeout": "PGCONNECT_TIMEOUT",
     "gssencmode": "PGGSSENCMODE",

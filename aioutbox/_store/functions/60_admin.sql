@@ -218,7 +218,7 @@ BEGIN
             changed := changed || replay(ids, sub, outcomes);
         END IF;
     END CASE;
-    PERFORM wake();
+    PERFORM wake_relays();
     SELECT count(*), count(DISTINCT c) INTO deliveries, records FROM unnest(changed) c;
 END $$;
 
@@ -238,7 +238,7 @@ BEGIN
     END IF;
     -- Relays keep no note of a paused flow's rows.
     UPDATE subscription s SET epoch = s.epoch + 1 WHERE sub IN (-1, s.id);
-    RETURN wake() IS NOT NULL;
+    RETURN wake_relays() IS NOT NULL;
 END $$;
 
 CALL pin_plans('{set_status, set_paused}', writing => true);

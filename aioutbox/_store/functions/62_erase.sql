@@ -38,7 +38,8 @@ BEGIN
     -- Only now, or a claim that held one of them a moment ago would be missed.
     live := ARRAY(SELECT c.token FROM live_claims() c);
     -- "+ 0", or the planner would walk an index to avoid a sort.
-    PERFORM remove(q.subscription + 0, array_agg(q.seq), array_agg(q.claim), 'erased', 0), wake()
+    PERFORM remove(q.subscription + 0, array_agg(q.seq), array_agg(q.claim), 'erased', 0),
+        wake_relays()
     FROM queue q WHERE q.ctid = ANY (tids) AND (q.claim = ANY (live)) IS NOT TRUE
     GROUP BY q.subscription + 0;
 
