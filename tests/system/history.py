@@ -91,17 +91,6 @@ class Operation:
             getattr(write.record, name) == self.filters[name] for name in named
         )
 
-    def may_have_changed(self, write, subscription=None):
-        return (
-            self.count != 0
-            and self.matches(write)
-            and self.span.ended > write.commit.began
-            and (
-                subscription is None
-                or self.filters.get("subscription") in (None, subscription.name)
-            )
-        )
-
 
 @dataclass
 class Pause:
@@ -222,9 +211,17 @@ class History:
         return [publish for publish in found if subscription in (None, publish.subscription)]
 
     def changes_to(self, write, verb, subscription=None):
-        """The calls of Admin that may have changed the record."""
+        """The calls of Admin that may have changed the record.
+
+        A call finds ids first and changes them later. So it can meet the replacement of a match.
+        """
+        rivals = [step for step in self.steps_of(write.id) if step.record and step.took_effect]
         return [
-            operation
-            for operation in self.operations
-            if operation.verb == verb and operation.may_have_changed(write, subscription)
+            call
+            for call in self.operations
+            if call.verb == verb
+            and call.count != 0
+            and call.span.ended > write.commit.began
+            and any(map(call.matches, rivals))
+            and (not subscription or call.filters.get("subscription") in (None, subscription.name))
         ]

@@ -31,7 +31,7 @@ def records_are_kept_whole_or_erased(history):
         elif stored is None or stored.payload != write.record.payload:
             if not fates.may_be_pruned(history, write, inf):
                 yield f"{write} is gone before its retention is over."
-        elif any(write.commit.ended < erase.span.began for erase in erases):
+        elif any(each.matches(write) and write.commit.ended < each.span.began for each in erases):
             yield f"{write} has its content after an erase."
 
 
