@@ -129,7 +129,9 @@ CREATE TABLE backfill (
 CREATE TABLE shared_topic (
     topic text COLLATE "C" PRIMARY KEY,
     since timestamptz NOT NULL,
-    until timestamptz NOT NULL DEFAULT now() + interval '1 hour'
+    until timestamptz NOT NULL DEFAULT now() + interval '1 hour',
+    -- The subscriptions that have had a record of this topic, and whose delivery of it was pruned.
+    forgotten_by integer[] NOT NULL DEFAULT '{}'
 );
 
 ---- Deliveries

@@ -231,3 +231,14 @@ async def test_errors_that_each_quote_the_whole_batch_store_no_payload(app):
         assert "cannot send" in error
         assert "confidential" not in error
         assert "undisclosed" not in error
+
+
+async def test_giving_up_on_a_record_does_not_acknowledge_those_behind_it(app):
+    async def refuse_the_first(batch):
+        return [PermanentError() if call.value == 0 else None for call in batch]
+
+    broker = BatchBroker(refuse_the_first, keeps_order=True)
+    await app.write(*numbered(3, keys=1))
+    await app.start(broker, give_up_after=3600)
+    await app.events.delivered(2)
+    assert values(broker.batches) == [[0, 1, 2], [1, 2]]

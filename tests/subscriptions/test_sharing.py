@@ -288,3 +288,23 @@ async def test_the_sharing_begins_at_the_oldest_unrouted_record(app, drained):
     unrouted = await app.write(*numbered(3, start=3))
     for name in ("first", "second"):
         (await drained(name, ["t"])).assert_each_once_in_key_order(unrouted)
+
+
+async def test_a_pruned_delivery_is_not_shared_again_with_one_that_regains_the_topic(app, drained):
+    records = await app.write(*numbered(3, keys=1))
+    await app.admin.subscribe("keeper", ["t"])
+    (await drained("first", ["t"])).assert_each_once_in_key_order(records)
+    await app.admin.subscribe("first", ["other"])
+    assert await app.admin.prune(0) == 0
+    assert (await drained("first", ["t"])).calls == []
+
+
+async def test_pruned_deliveries_of_another_topic_leave_no_gap(app, drained):
+    for name in ("first", "keeper"):
+        await app.admin.subscribe(name, ["old"])
+    records = await app.write(*numbered(3, keys=1))
+    await app.write(Record("old", "newer than those"))
+    await drained("first")
+    assert await app.admin.prune(0) == 0
+    await app.admin.subscribe("keeper", ["old", "t"])
+    (await drained("first", ["t"])).assert_each_once_in_key_order(records)

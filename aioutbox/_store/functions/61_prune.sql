@@ -47,7 +47,7 @@ BEGIN
     END IF;
 
     WITH named AS MATERIALIZED (
-        SELECT l.ctid AS tid, l.id, l.seq || l.replays AS seqs, l.created_at, u.sub,
+        SELECT l.ctid AS tid, l.id, l.seq || l.replays AS seqs, l.created_at, l.topic, u.sub,
                u.tried AND NOT l.tried AS newly_tried, u.cancelled
         FROM unnest(ids, seqs, subs, were_tried, were_cancelled) u(id, seq, sub, tried, cancelled), log l
         WHERE l.id = u.id AND u.seq = ANY (l.seq || l.replays)
@@ -72,6 +72,12 @@ BEGIN
         INSERT INTO forgotten AS f (subscription, until)
         SELECT j.sub, max(j.created_at) FROM judged j WHERE j.spared GROUP BY 1
         ON CONFLICT (subscription) DO UPDATE SET until = greatest(f.until, excluded.until)
+    ), noted_for_sharing AS (
+        UPDATE shared_topic t
+        SET forgotten_by = ARRAY(SELECT unnest(t.forgotten_by) UNION SELECT unnest(f.subs))
+        FROM (SELECT j.topic, array_agg(DISTINCT j.sub) AS subs FROM judged j WHERE j.spared
+              GROUP BY 1) f
+        WHERE t.topic = f.topic COLLATE "C" AND NOT t.forgotten_by @> f.subs
     )
     DELETE FROM log l WHERE l.ctid = ANY (ARRAY(SELECT j.tid FROM judged j WHERE NOT j.spared));
     GET DIAGNOSTICS pruned = ROW_COUNT;

@@ -43,11 +43,15 @@ LANGUAGE plpgsql STABLE AS $$
 DECLARE
     sub integer := job.subscription;
     nobody integer := (SELECT * FROM unrouted());
+    -- A subscription that drops a shared topic and gains it again must not get its records twice.
+    forgotten_until timestamptz := (SELECT f.until FROM forgotten f WHERE f.subscription = sub);
+    forgotten_topics text[] := ARRAY(SELECT t.topic FROM shared_topic t WHERE sub = ANY (t.forgotten_by));
 BEGIN
     RETURN ARRAY(
         WITH found AS MATERIALIZED (
             SELECT l.id, l.seq || l.replays AS seqs, l.created_at >= job.since AS is_history,
                    l.erased OR l.cancelled OR l.expires_at <= now() AS is_over,
+                   l.created_at <= forgotten_until AND l.topic = ANY (forgotten_topics) AS may_have_had,
                    (SELECT q.subscription FROM deliveries_of(l.id, l.seq || l.replays) q
                     WHERE q.subscription + 0 IN (sub, nobody) LIMIT 1) AS waits_for
             FROM log l WHERE l.id = ANY (wanted)
@@ -61,7 +65,7 @@ BEGIN
                    OR d.subscription = nobody
                    OR d.at < (SELECT s.created_at FROM subscription s WHERE s.id = d.subscription))
         )
-        SELECT f.id FROM found f WHERE f.waits_for IS NULL AND f.is_over IS NOT TRUE
+        SELECT f.id FROM found f WHERE f.waits_for IS NULL AND (f.is_over OR f.may_have_had) IS NOT TRUE
         EXCEPT
         SELECT f.id FROM found f, unnest(f.seqs) s
         WHERE ((f.id, s) IN (SELECT e.id, e.seq FROM ended e WHERE e.is_final)) IS TRUE

@@ -33,7 +33,7 @@ def keys_keep_their_order(history):
             if (
                 first.precedes(second)
                 and _overtook(second, first)
-                and not _may_have_come_late(subscription, first, second)
+                and not _may_have_come_late(history, subscription, first, second)
             ):
                 yield f"{subscription.name} got {second} before it had acknowledged {first}."
 
@@ -64,17 +64,35 @@ def _overtook(second, first):
     return False
 
 
-def _may_have_come_late(subscription, first, second):
+def _may_have_come_late(history, subscription, first, second):
     """A subscription that gains older records may already have claimed newer ones of their key."""
     write, topic = first.write, first.write.record.topic
     if not first.replay and subscription.surely_took(
         topic, write.transaction.began, write.span.ended
     ):
         return False
+    if _may_have_been_shared_late(history, write, second):
+        return True
     gains = [gained for gained, _ in subscription.terms(topic)]
     gains += [change.span for change in subscription.changes if change.since is not None]
     return any(
         second.joined.began < gain.ended
         and subscription.may_have_taken(second.write.record.topic, 0, gain.began)
         for gain in gains
+    )
+
+
+def _may_have_been_shared_late(history, write, second):
+    """Nobody can know that a record is to be shared until the unrouted one before it commits."""
+    topic = write.record.topic
+    return any(
+        other.record.topic == topic
+        and other.span.began < write.span.ended
+        and other.commit.ended > second.joined.began
+        and other.transaction is not write.transaction
+        and not any(
+            each.surely_took(topic, other.transaction.began, other.span.ended)
+            for each in history.subscriptions
+        )
+        for other in history.writes
     )
