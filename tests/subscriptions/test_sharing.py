@@ -308,3 +308,20 @@ async def test_pruned_deliveries_of_another_topic_leave_no_gap(app, drained):
     assert await app.admin.prune(0) == 0
     await app.admin.subscribe("keeper", ["old", "t"])
     (await drained("first", ["t"])).assert_each_once_in_key_order(records)
+
+
+async def test_a_serializable_writer_is_over_when_it_commits(app, reader, open_transaction):
+    """PostgreSQL keeps its predicate locks for as long as one that overlapped it is open."""
+    records = numbered(3, keys=1)
+    await app.write(records[0])
+    await (await reader("first", ["t"])).events.delivered(1)
+    late = await open_transaction("SERIALIZABLE")
+    await Writer().write(late, records[1])
+    second = await reader("second", ["t"])
+    await second.events.delivered(1)
+    await open_transaction("SERIALIZABLE")
+    await late.execute("COMMIT; BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1")
+    await app.write(records[2])
+
+    await second.events.delivered(2)
+    assert second.values[:2] == [0, 1]

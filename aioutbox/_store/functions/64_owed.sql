@@ -10,7 +10,8 @@ BEGIN
     WITH held AS MATERIALIZED (
         SELECT l.virtualtransaction, l.pid, l.transactionid,
                l.relation = 'log'::regclass AND l.mode = 'RowExclusiveLock' AS writes
-        FROM pg_locks l WHERE l.pid IS DISTINCT FROM pg_backend_pid())
+        -- A serializable transaction's predicate locks outlive it.
+        FROM pg_locks l WHERE l.pid IS DISTINCT FROM pg_backend_pid() AND l.mode <> 'SIReadLock')
     SELECT h.virtualtransaction || '@' || h.pid, h.pid FROM held h JOIN pg_stat_activity a USING (pid)
     -- Autovacuum has no user.
     WHERE a.datname = current_database() AND a.usesysid IS NOT NULL
