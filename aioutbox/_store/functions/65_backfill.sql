@@ -19,7 +19,7 @@ BEGIN
     SET began_at = coalesce(b.began_at, now()), since = least(b.since, history_since),
         had = array_remove(b.had, old_pattern) || old_pattern, waits_for = NULL
     WHERE b.subscription = sub;
-    PERFORM wake();
+    PERFORM wake_relays();
 END $$;
 
 -- Note the topics of the unrouted records that a subscription is about to take.
