@@ -16,8 +16,7 @@ BEGIN
             ('subscription', 'DELETE', 'DELETE ON backfill'),
             ('subscription', 'UPDATE', 'INSERT ON queue'),
             ('done', 'DELETE', 'SELECT ON backfill'),
-            ('done', 'DELETE', 'SELECT, DELETE ON shared_topic, recheck'),
-            ('done', 'DELETE', 'UPDATE (forgotten_by) ON shared_topic'),
+            ('done', 'DELETE', 'SELECT, UPDATE, DELETE ON shared_topic, recheck'),
             ('done', 'DELETE', 'UPDATE (cancelled) ON log')
         ) AS rule (old_table, had, gets)
         WHERE c.relnamespace = (SELECT l.relnamespace FROM pg_class l WHERE l.oid = 'log'::regclass)
