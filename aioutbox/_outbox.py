@@ -47,6 +47,7 @@ class Outbox:
         iteration_rate: Duration = DEFAULT_ITERATION_RATE,
         publish_timeout: Duration | None = None,
         rate_limit: float | None = None,
+        tenant_rate_limit: float | None = None,
         retry: RetryPolicy | None = None,
         give_up_after: Duration | None = None,
         batch_size: int = 2000,
@@ -79,6 +80,9 @@ class Outbox:
                 None if publish_timeout is None else seconds("publish_timeout", publish_timeout)
             ),
             rate_limit=None if rate_limit is None else rate("rate_limit", rate_limit),
+            tenant_rate_limit=(
+                None if tenant_rate_limit is None else rate("tenant_rate_limit", tenant_rate_limit)
+            ),
             batch_size=count("batch_size", batch_size, most=100_000),
             concurrency=count("concurrency", concurrency, most=100_000),
             lease=seconds("lease", lease),

@@ -5,8 +5,8 @@ import time
 from collections.abc import Iterator
 from uuid import UUID
 
-from aioutbox._relay.ledger import Batch, FailedPublish, Ledger, bytes_of
 from aioutbox._relay.reporter import Reporter
+from aioutbox._relay.scheduler.ledger import Batch, FailedPublish, bytes_of
 from aioutbox._store.rows import FlowNote, Row, Settled, best_delivery_of
 from aioutbox.events import (
     Attempt,
@@ -23,9 +23,9 @@ from aioutbox.events import (
 _FIRST_LOGGED_ATTEMPT = 4
 
 
-def announce(batch: Batch, settled: Settled, ledger: Ledger, reporter: Reporter) -> None:
+def announce(batch: Batch, settled: Settled, reporter: Reporter) -> None:
     if batch.calls:
-        _delivered(batch, ledger, reporter)
+        _delivered(batch, reporter)
     for failure in batch.failures:
         if failure.returned.row.seq in settled.given_back:
             _failed(failure, reporter)
@@ -51,8 +51,8 @@ def _attempt(row: Row, started: float, ended: float) -> Attempt:
     return Attempt(row.topic, best_delivery_of(row), started_at, ended - started)
 
 
-def _delivered(batch: Batch, ledger: Ledger, reporter: Reporter) -> None:
-    calls, claims = batch.calls, ledger.claims
+def _delivered(batch: Batch, reporter: Reporter) -> None:
+    calls, claimed_at = batch.calls, batch.claimed_at
 
     def attempts() -> Iterator[Attempt]:
         return (_attempt(row, call.started, call.ended) for call in calls for row in call.rows)
@@ -63,7 +63,7 @@ def _delivered(batch: Batch, ledger: Ledger, reporter: Reporter) -> None:
         topics=[row.topic for row in batch.done],
         durations=[ended - started for rows, started, ended in calls for _ in rows],
         # The age is the database's and the rest is ours, so the two clocks need not agree.
-        lags=[row.age + ended - claims[row.claim].at for rows, _, ended in calls for row in rows],
+        lags=[row.age + ended - claimed_at[row.claim] for rows, _, ended in calls for row in rows],
         _attempts=attempts,
     )
     reporter.emit(event, bytes_of(batch.done))

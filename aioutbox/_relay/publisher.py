@@ -9,10 +9,10 @@ from typing import Any
 from anyio.abc import TaskGroup
 
 from aioutbox._errors import Discard, PermanentError, TransientError
-from aioutbox._relay.failures import ExpiredError, NotSentError, PublishTimeoutError
-from aioutbox._relay.flow import Call
 from aioutbox._relay.reporter import Reporter
-from aioutbox._relay.scheduler import Results, Scheduler
+from aioutbox._relay.scheduler.failures import ExpiredError, NotSentError, PublishTimeoutError
+from aioutbox._relay.scheduler.flow import Call
+from aioutbox._relay.scheduler.scheduler import Results, Scheduler
 from aioutbox._relay.signal import ends_this_task
 from aioutbox._store.rows import MalformedRowError, Row, delivery_of
 
@@ -34,12 +34,14 @@ class Publisher:
     def __init__(
         self,
         scheduler: Scheduler,
+        concurrency: int,
         group: TaskGroup,
         reporter: Reporter,
         put_on_trial: Callable[[int | None], Awaitable[None]],
         after_slice: Callable[[], None],
     ) -> None:
         self._scheduler = scheduler
+        self._concurrency = concurrency
         self._group = group
         self._reporter = reporter
         self._put_on_trial = put_on_trial
@@ -49,7 +51,6 @@ class Publisher:
         self._idle: list[asyncio.Future[None]] = []
         self._slice_end = 0.0
         self._exhausted = False
-        self._burst = 1
         self._watch: asyncio.TimerHandle | None = None
         self._closed = False
 
@@ -59,7 +60,7 @@ class Publisher:
             if self._idle:
                 if not (woken := self._idle.pop()).cancelled():
                     woken.set_result(None)
-            elif not self._closed and len(self._workers) <= self._scheduler.concurrency:
+            elif not self._closed and len(self._workers) <= self._concurrency:
                 self._workers.append(_Worker())
                 self._group.start_soon(self._work, self._workers[-1], name="aioutbox publish")
 
@@ -71,7 +72,7 @@ class Publisher:
         for worker in self._workers:
             if (call := worker.call) is not None:
                 worker.call = None
-                self._scheduler.finish(call, [_NOT_SENT] * len(call.rows), monotonic())
+                self._scheduler.finished(call, _results_so_far(call), monotonic())
                 if worker.timeout is not None and not worker.timeout.expired():
                     worker.timeout.reschedule(0)
 
@@ -93,14 +94,14 @@ class Publisher:
                     return
                 worker.call = None
                 now = monotonic() if self._slice_end else self._now()
-                scheduler.finish(call, results, now)
+                scheduler.finished(call, results, now)
                 self._exhausted = False
             call = results = None  # An idle worker must not keep a payload alive.
             self._idle.append(woken := self._loop.create_future())
             await woken
 
     async def _publish(self, worker: _Worker, call: Call) -> Results:
-        broker, topic, rows = call.flow.link.broker, call.flow.topic, call.rows
+        broker, topic, rows = call.flow.lane.link.broker, call.flow.topic, call.rows
         results: Any = None
         timeout = asyncio.timeout(call.timeout)
         try:
@@ -140,8 +141,7 @@ class Publisher:
 
     async def _publish_singly(self, worker: _Worker, call: Call) -> Results:
         """Finds the records at fault. It stops at an error that is the destination's."""
-        call.one_by_one = True
-        results: list[Exception | None] = []
+        results = call.one_by_one = []
         stopped_keys: set[int] = set()
         for row in call.rows:
             if row.key_hash in stopped_keys:
@@ -154,7 +154,7 @@ class Publisher:
                 stopped_keys.add(row.key_hash)
             elif not isinstance(error, PermanentError | Discard | ExpiredError | None):
                 break
-        return results + [_NOT_SENT] * (len(call.rows) - len(results))
+        return _results_so_far(call)
 
     async def _publish_with_care(self, worker: _Worker, call: Call) -> Results:
         if not call.alone:
@@ -169,7 +169,7 @@ class Publisher:
         self, worker: _Worker, call: Call, rows: list[Row]
     ) -> list[Exception | None]:
         now = monotonic()
-        if self._closed or now > self._scheduler.lease_until:
+        if self._closed or not self._scheduler.has_lease(now):
             return [_NOT_SENT] * len(rows)
         expired: list[bool] = []
         waiting_keys: set[int] = set()
@@ -180,8 +180,10 @@ class Publisher:
                 waiting_keys.add(row.key_hash)
         live = replace(call, rows=[r for r, late in zip(rows, expired, strict=True) if not late])
         results = iter((live.rows and await self._publish(worker, live)) or ())
-        call.one_by_one = live.one_by_one
-        return [_EXPIRED if late else next(results, None) for late in expired]
+        merged = [_EXPIRED if late else next(results, None) for late in expired]
+        if call.one_by_one is None and live.one_by_one is not None:
+            call.one_by_one = merged
+        return merged
 
     def _now(self) -> float:
         """Opens a slice if none is open."""
@@ -193,16 +195,12 @@ class Publisher:
 
     def _close_slice(self) -> None:
         """Runs on the loop's turn after any worker ran, and does once what they left to be done."""
-        used_up = monotonic() > self._slice_end
         self._slice_end = 0.0
         if self._closed:
             return
-        if self._exhausted:
-            self._burst = 1
-        else:
-            # A broker that never waits needs one worker: more would only find the slice used up.
-            self._burst = max(1, self._burst // 2) if used_up else min(128, 2 * self._burst)
-            self.wake(self._burst)
+        if not self._exhausted:
+            # The workers double while their calls wait. A broker that never waits needs only one.
+            self.wake(max(1, self._scheduler.calls))
         self._keep_watch()
         self._after_slice()
 
@@ -220,6 +218,11 @@ class Publisher:
     def _keep_watch(self) -> None:
         if self._scheduler.calls and self._watch is None:
             self._watch = self._loop.call_later(_CANCEL_AGAIN, self._cancel_stubborn_calls)
+
+
+def _results_so_far(call: Call) -> list[Exception | None]:
+    results = call.one_by_one or []
+    return results + [_NOT_SENT] * (len(call.rows) - len(results))
 
 
 def _payload_of(row: Row) -> bytes:

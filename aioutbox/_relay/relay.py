@@ -15,26 +15,29 @@ from anyio.abc import TaskGroup
 
 from aioutbox._broker import BrokerFinder
 from aioutbox._redact import describe
-from aioutbox._relay import upkeep
-from aioutbox._relay.claimer import Claimer, Drain
-from aioutbox._relay.expiry import Expiry
-from aioutbox._relay.flow import LONGEST_TIMEOUT
 from aioutbox._relay.lease import Lease
-from aioutbox._relay.ledger import Batch
+from aioutbox._relay.loop import Loop
+from aioutbox._relay.pacing import DrainPacing, Pacing, RelayPacing, Round
 from aioutbox._relay.pruner import Pruner
 from aioutbox._relay.publisher import Publisher
 from aioutbox._relay.reporter import Reporter
-from aioutbox._relay.scheduler import Scheduler
-from aioutbox._relay.settings import Settings
-from aioutbox._relay.settler import Settler
+from aioutbox._relay.scheduler.ledger import Batch
+from aioutbox._relay.scheduler.scheduler import Scheduler
+from aioutbox._relay.scheduler.window import LONGEST_TIMEOUT
+from aioutbox._relay.settings import GRACE, RATE_BURST, Settings
 from aioutbox._relay.signal import Signal
+from aioutbox._relay.upkeep import BacklogReader, Upkeep, report_backlog
 from aioutbox._relay.waker import Waker
 from aioutbox._retry import RetryPolicy
 from aioutbox._store.connections import Source
 from aioutbox._store.database import Database, NoFreeConnectionError, Rows
 from aioutbox._store.relay import RelayStore
+from aioutbox._store.rows import Claimant, Claimed
 from aioutbox._transient import is_transient
 from aioutbox.events import Started, Stopped
+
+Drain = Callable[[int, float], Awaitable[bool]]
+"""Asked when a drain finds nothing: was a record up to this seq delivered elsewhere since then?"""
 
 _LAST_SETTLE_SECONDS = 1.5
 _FAREWELL_SECONDS = 0.4
@@ -51,8 +54,8 @@ _TRY_A_FEW_TIMES = RetryPolicy(immediate_retries=1, backoff_retries=3, is_transi
 class Relay:
     """Runs once: until `stop()`, or with `drain`, until what was due has been tried.
 
-    The scheduler owns the state. Each loop does one kind of I/O for it, and tells the relay when
-    it has changed something, which then wakes the loops that this concerns.
+    The scheduler owns the state. The loop, the publisher and the lease do its I/O. Each tells the
+    relay when it has changed something, and the relay wakes whoever that concerns.
     """
 
     def __init__(
@@ -64,7 +67,7 @@ class Relay:
         *,
         drain: Drain | None = None,
         listen: Source | None = None,
-        read_backlog: upkeep.BacklogReader | None = None,
+        read_backlog: BacklogReader | None = None,
     ) -> None:
         self.delivered = 0
         self.error: Exception | None = None
@@ -74,21 +77,21 @@ class Relay:
         self._database = database
         self._reporter = reporter
         self._pruner = pruner
-        self._draining = draining = drain is not None
+        self._drain = drain
         self._read_backlog = read_backlog
         self._recently_done: deque[tuple[float, int]] = deque(maxlen=1000)
         """The time of each settle, and its lowest seq."""
         self._group = anyio.create_task_group()
         self._stopping = asyncio.Event()
         self._progress = Signal()
-        self._rate_used = Signal()
 
+        claimant = Claimant(settings.rate_limit, settings.tenant_rate_limit, RATE_BURST, GRACE)
         self._store = store = RelayStore(
             self._name,
             settings.subscription,
             settings.lease,
-            settings.batch_size,
-            draining=draining,
+            claimant,
+            draining=drain is not None,
             topics=settings.topics,
         )
         self._scheduler = scheduler = Scheduler(
@@ -98,21 +101,22 @@ class Relay:
             keeps_timings=bool(reporter.hooks) or reporter.debugging,
         )
         self._waker = waker = Waker(database, listen, settings.upkeep_interval, reporter)
-        self._lease = lease = Lease(
-            settings, store, scheduler, waker, self._run, self._after_change, draining=draining
+        self._pacing: Pacing = (
+            RelayPacing(scheduler, waker, reporter, settings.tick)
+            if drain is None
+            else DrainPacing(scheduler, waker, partial(self._more_may_come, drain))
         )
+        self._lease = lease = Lease(settings, store, scheduler, waker, self._run, self._after_beat)
         self._publisher = Publisher(
-            scheduler, self._group, reporter, lease.put_on_trial, self._after_publishes
+            scheduler,
+            settings.concurrency,
+            self._group,
+            reporter,
+            lease.put_on_trial,
+            self._after_publishes,
         )
-        self._settler = settler = Settler(
-            settings, store, scheduler.ledger, self._run, reporter, self._after_settle
-        )
-        settler.in_a_hurry = draining
-        self._expiry = Expiry(store, self._run, reporter, waker.work.set)
-        loops = lease, settler, self._expiry, waker
-        self._claimer = Claimer(
-            settings, store, scheduler, *loops, reporter, self._after_change, drain
-        )
+        self._loop = Loop(store, scheduler, lease, waker, self._pacing, reporter, self)
+        self._upkeep = Upkeep(store, self._run, self._pacing.wake)
 
     @property
     def broker_trouble(self) -> str | None:
@@ -130,12 +134,9 @@ class Relay:
 
         True if the relay has delivered a record up to `last_seq` since the given time.
         """
-        ledger, lease = self._scheduler.ledger, self._lease
         patience = self._settings.lease + (self._settings.publish_timeout or LONGEST_TIMEOUT)
-        later = ledger.next_token
-        await self._progress.wait_until(
-            lambda: min(lease.claim_under_way or later, *ledger.claims, later) == later, patience
-        )
+        last = self._scheduler.last_token
+        await self._progress.wait_until(lambda: self._scheduler.oldest_token > last, patience)
         return any(at > since and seq <= last_seq for at, seq in self._recently_done)
 
     async def run(self) -> None:
@@ -146,53 +147,63 @@ class Relay:
                 await self._wind_down()
             finally:
                 self._publisher.close()
-                self._settler.close()
                 group.cancel_scope.cancel()
         if self._stopping.is_set():
             with suppress(Exception):
                 async with asyncio.timeout(_FAREWELL_SECONDS):
-                    await self._store.leave(self._database.run)
+                    await self._store.leave(self._run)
+
+    def after_claim(self, answer: Claimed | None) -> None:
+        self._publisher.wake()
+        self._progress.set()
+        if answer is not None:
+            self._upkeep.notice(answer)
+        if self._scheduler.has_outcomes and not self._scheduler.outcomes_can_wait:
+            self._pacing.wake()
+
+    def after_settle(self, batch: Batch) -> None:
+        self.delivered += len(batch.done)
+        if batch.done:
+            self._recently_done.append((monotonic(), min(batch.done).seq))
+        self._progress.set()
 
     def _start_loops(self, group: TaskGroup) -> None:
-        store, run = self._store, self._run
         steps: dict[str, Callable[[], Awaitable[None]]] = {
             "heartbeat": self._lease.step,
-            "claim": self._claim_step,
-            "settle": self._settler.step,
-            "floor": partial(upkeep.lift_floor, store, run, self._claimer.floor_lags),
+            "floor": self._upkeep.lift_floor,
         }
-        if self._settings.rate_limit is not None:
-            steps["rate limit"] = partial(
-                upkeep.keep_rate, self._scheduler, store, run, self._rate_used, self._publisher.wake
-            )
-        if not self._draining:
+        if self._drain is None:
+            steps["backfill"] = self._upkeep.backfill
             self._reporter.emit(Started(self._name))
             if self._waker.mode != "disabled":
                 steps["listener"] = self._waker.listen
-            steps["expiry"] = self._expiry.step
-            steps["backfill"] = partial(
-                upkeep.backfill, store, run, self._claimer.backfilling, self._waker.work.set
-            )
             steps["pruning"] = self._pruner.step
             if self._read_backlog is not None:
                 interval = self._settings.upkeep_interval
                 steps["backlog count"] = partial(
-                    upkeep.report_backlog, self._read_backlog, self._reporter, interval
+                    report_backlog, self._read_backlog, self._reporter, interval
                 )
         group.start_soon(self._reporter.run_async_hooks, name="aioutbox hooks")
+        # The loop reports its settles and its claims as parts of their own.
+        group.start_soon(self._repeat, self._loop.step, name="aioutbox claim")
         for part, step in steps.items():
-            group.start_soon(self._repeat, part, step, name=f"aioutbox {part}")
+            group.start_soon(
+                self._repeat, partial(self._watch, part, step), name=f"aioutbox {part}"
+            )
 
-    async def _repeat(self, part: str, step: Callable[[], Awaitable[None]]) -> None:
-        policy = _TRY_A_FEW_TIMES if self._draining else _KEEP_TRYING
-        failures = 0
+    async def _watch(self, part: str, step: Callable[[], Awaitable[None]]) -> None:
+        with self._reporter.watching(part):
+            await step()
+
+    async def _repeat(self, step: Callable[[], Awaitable[None]]) -> None:
+        policy = _KEEP_TRYING if self._drain is None else _TRY_A_FEW_TIMES
+        failures, troubles = 0, self._reporter.troubles
         while True:
+            was_troubled = bool(troubles)
             try:
                 await step()
-                self._reporter.succeeded(part)
             except Exception as error:
-                failures = failures + 1 if part in self._reporter.troubles else 1
-                self._reporter.failed(part, error)
+                failures = failures + 1 if was_troubled else 1
                 self._waker.check_connection()
                 if (wait := policy.next_delay(error, failures)) is None:
                     self.error = error
@@ -200,28 +211,32 @@ class Relay:
                     return
                 await asyncio.sleep(wait)
 
-    async def _claim_step(self) -> None:
-        if self._claimer.finished:
-            if self._draining and not self.stopping:
-                while await self._pruner.prune_batch():
-                    pass
-            self.stop()
-            await anyio.sleep_forever()
-        await self._claimer.step()
+    async def _more_may_come(self, drain: Drain, last: Round) -> bool:
+        """A drain has found nothing. If nothing is on its way either, it prunes and stops."""
+        assert last.answer is not None
+        if last.answer.backfilling:
+            with self._reporter.watching("backfill"):
+                if await self._store.step_backfill(self._run) is not False:
+                    return True
+        if await drain(self._store.last_seq, last.began):
+            return True
+        with self._reporter.watching("pruning"):
+            while not self.stopping and await self._pruner.prune_batch():
+                pass
+        self.stop()
+        return False
 
     async def _wind_down(self) -> None:
-        scheduler, lease = self._scheduler, self._lease
+        scheduler = self._scheduler
         deadline = monotonic() + self._settings.stop_timeout + _LAST_SETTLE_SECONDS
-        self._claimer.finish()
-        self._settler.in_a_hurry = True
-        scheduler.void_claims()
-        self._settler.check()
+        scheduler.void_claims(monotonic())
+        self._pacing.finish()
         await self._progress.wait_until(lambda: not scheduler.calls, self._settings.stop_timeout)
         self._publisher.close()
-        self._settler.check()
-        await self._progress.wait_until(lambda: not lease.claim_under_way, _LAST_SETTLE_SECONDS)
-        await self._progress.wait_until(lambda: not scheduler.ledger.claims, deadline - monotonic())
-        if not self._draining:
+        self._pacing.wake()
+        await self._progress.wait_until(lambda: not scheduler.is_claiming, _LAST_SETTLE_SECONDS)
+        await self._progress.wait_until(lambda: not scheduler.holds_rows, deadline - monotonic())
+        if self._drain is None:
             self._reporter.emit(Stopped(self._name))
         await self._reporter.flush(_FAREWELL_SECONDS)
 
@@ -243,25 +258,11 @@ class Relay:
             self._reporter.mishap("the retry policy", describe(broken).partition(":")[0])
             return RetryPolicy().next_delay(error, attempt, elapsed)
 
-    def _after_change(self) -> None:
+    def _after_beat(self, is_gained: bool) -> None:
         self._publisher.wake()
-        self._settler.check()
-        self._progress.set()
+        if is_gained:
+            self._pacing.wake()
 
     def _after_publishes(self) -> None:
-        self._settler.check()
+        self._pacing.after_publishes()
         self._progress.set()
-        self._rate_used.set()
-        if self._scheduler.waiting_flows:
-            self._waker.work.set()
-
-    def _after_settle(self, batch: Batch) -> None:
-        self.delivered += len(batch.done)
-        if batch.done:
-            self._recently_done.append((monotonic(), min(batch.done).seq))
-        self._progress.set()
-        freed = batch.frees_rows or len(batch) > len(batch.done)
-        if freed or self._draining or self._scheduler.waiting_flows:
-            self._waker.work.set()
-        else:
-            self._claimer.announce_idle()

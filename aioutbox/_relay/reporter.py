@@ -4,7 +4,8 @@ import asyncio
 import inspect
 import logging
 from collections import deque
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from time import monotonic
 from typing import Any, TypeAlias
@@ -85,6 +86,15 @@ class Reporter:
     def expired(self, event: Expired) -> None:
         self.warn_now_and_then("%d records expired unsent", event.count)
         self.emit(event)
+
+    @contextmanager
+    def watching(self, part: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.failed(part, error)
+            raise
+        self.succeeded(part)
 
     def failed(self, part: str, error: BaseException) -> None:
         if self.ends_relay(error):

@@ -7,6 +7,10 @@ from aioutbox._retry import RetryPolicy
 from aioutbox._topics import DEFAULT_SUBSCRIPTION
 
 DEFAULT_PUBLISH_TIMEOUT = 2.0
+RATE_BURST = 0.05
+"""Under a rate limit, a claim may take one record and this many seconds' worth more."""
+GRACE = 0.25
+"""A row that waits for its key is not parked until it is this old."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +31,7 @@ class Settings:
     topics: tuple[str, ...] | None = None
     """None is all that the subscription has."""
     give_up_after: float | None = None
+    tenant_rate_limit: float | None = None
 
     @property
     def upkeep_interval(self) -> float:

@@ -1,51 +1,53 @@
-"""The relay's side chores: its rate, the floor, its backfill, and the backlog's size."""
+"""The relay's side chores: the floor, its subscription's backfill, and the backlog's size."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from time import monotonic
 
 from aioutbox._relay.reporter import Reporter
-from aioutbox._relay.scheduler import Scheduler
-from aioutbox._relay.signal import Signal
 from aioutbox._store.relay import RelayStore, Runner
+from aioutbox._store.rows import Claimed
 from aioutbox.events import Backlog
 
 BacklogReader = Callable[[], Awaitable[Backlog]]
 
 # The end of a transaction that a backfill waits for sends no wake-up.
 _BACKFILL_POLL = 0.1
+_ROWS_BETWEEN_LIFTS = 10_000
 
 
-async def keep_rate(
-    scheduler: Scheduler, store: RelayStore, run: Runner, changed: Signal, wake: Callable[[], None]
-) -> None:
-    """Books moments under the rate limit while they are wanted, and wakes a worker for each."""
-    limit = scheduler.rate_limit
-    assert limit is not None
-    changed.clear()
-    if count := limit.to_book(scheduler.unstarted):
-        begins_in = await store.book_rate(run, count / limit.rate)
-        limit.booked(monotonic() + begins_in, count)
-    elif not await changed.wait_up_to(max(limit.next_moment - monotonic(), 0.001)):
-        wake()
+class Upkeep:
+    def __init__(self, store: RelayStore, run: Runner, wake: Callable[[], None]) -> None:
+        self._store = store
+        self._run = run
+        self._wake = wake
+        self._backfilling = asyncio.Event()
+        self._floor_may_lag = asyncio.Event()
+        self._keyed_rows = 0
 
+    def notice(self, answer: Claimed) -> None:
+        if answer.backfilling:
+            self._backfilling.set()
+        if answer.rows and answer.rows[-1].key_hash is not None:
+            self._keyed_rows += len(answer.rows)
+        if self._keyed_rows > _ROWS_BETWEEN_LIFTS:
+            self._keyed_rows = 0
+            self._floor_may_lag.set()
 
-async def lift_floor(store: RelayStore, run: Runner, asked: Signal) -> None:
-    await asked.wait()
-    while await store.lift_floor(run):
-        pass
-    asked.clear()
+    async def lift_floor(self) -> None:
+        await self._floor_may_lag.wait()
+        while await self._store.lift_floor(self._run):
+            pass
+        self._floor_may_lag.clear()
 
-
-async def backfill(store: RelayStore, run: Runner, asked: Signal, wake: Callable[[], None]) -> None:
-    await asked.wait()
-    asked.clear()
-    if (further := await store.step_backfill(run)) is not None:
-        asked.set()
-    if further is False:
-        await asyncio.sleep(_BACKFILL_POLL)
-    else:
-        wake()
+    async def backfill(self) -> None:
+        await self._backfilling.wait()
+        self._backfilling.clear()
+        if (further := await self._store.step_backfill(self._run)) is not None:
+            self._backfilling.set()
+        if further is False:
+            await asyncio.sleep(_BACKFILL_POLL)
+        else:
+            self._wake()
 
 
 async def report_backlog(read: BacklogReader, reporter: Reporter, interval: float) -> None:

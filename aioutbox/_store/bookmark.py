@@ -7,22 +7,36 @@ timer, and nothing is missed.
 """
 
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Any, Self
 
 
-@dataclass(slots=True)
+@dataclass
 class Bookmark:
     since: int = 0
     """Every row below this turn has been seen, except those of the `open` transactions."""
     open: dict[str, int] = field(default_factory=dict)
     top: int = -1
     """The last turn drawn before the last claim took its transaction id."""
-    floor: int = 0
-    """No fresh row is below this seq, except those of the `open` transactions."""
     epoch: int | None = None
-    """The subscription's. When that changes, a claim looks at every line again."""
+    """The subscription's. When that changes, a claim looks at everything again."""
 
-    def after(self, snapshot: str, own_id: str, top: int, floor: int, epoch: int) -> Self:
+    # While an old snapshot is open, deleted rows stay in every index, and a scan from the start
+    # would walk them all. So each scan has a lower bound. Rows that are new to a claim lower it.
+    lowest: int = 0
+    """No keyed row is below this seq."""
+    floor: int = 0
+    """No keyed row that is fresh is below this seq."""
+    recheck: int | None = None
+    """The turn of the first key in `recheck`, if there is one."""
+    due: str | None = None
+    """No row is due before this time. None if no row waits for a time."""
+    expiry: str | None = None
+    """No row expires before this time."""
+
+    def as_sent(self) -> dict[str, Any]:
+        return vars(self) | {"open_ids": list(self.open), "open_since": list(self.open.values())}
+
+    def after(self, snapshot: str, own_id: str, top: int, **bounds: Any) -> Self:
         """The bookmark once a claim with this snapshot and transaction id has committed."""
         _, first_unlisted, running = snapshot.split(":")
         # A snapshot does not list the transactions from its xmax on, and there may be many. They
@@ -32,6 +46,5 @@ class Bookmark:
             since=(top if complete else self.top) + 1,
             open={id: self.open.get(id, self.since) for id in running.split(",") if id},
             top=top,
-            floor=floor,
-            epoch=epoch,
+            **bounds,
         )

@@ -15,7 +15,17 @@ import asyncpg
 from aioutbox._errors import DatabaseUnavailableError
 from aioutbox._store.bookmark import Bookmark
 from aioutbox._store.database import Rows
-from aioutbox._store.rows import Claimed, Demand, Line, Outcomes, Row, Settled
+from aioutbox._store.rows import (
+    Blocked,
+    Claimant,
+    Claimed,
+    Demand,
+    Line,
+    Outcomes,
+    Parking,
+    Row,
+    Settled,
+)
 from aioutbox._store.sql import integer_array
 from aioutbox._topics import for_postgresql
 
@@ -27,6 +37,8 @@ _NO_END = 2**63 - 1
 # Stepping to a line costs about as much as reading this many new rows.
 _ROWS_PER_STEP = 50
 _FEWEST_STEPS = 400
+# The event loop gets a turn after this many lines that a claim found.
+_LINES_AT_ONCE = 1000
 
 _seq_of = attrgetter("seq")
 _as_row = partial(tuple.__new__, Row)
@@ -41,8 +53,8 @@ class RestartedError(DatabaseUnavailableError):
 class Beat:
     restarted: bool
     """The server has restarted or failed over since the last one, so earlier claims are void."""
-    peers: int
-    """The subscription's other live relays."""
+    has_peers: bool
+    """The subscription has other live relays, which this one can leave rows to."""
     again_in: float | None
     """When another relay's lease would end."""
     orphans: bool
@@ -55,7 +67,7 @@ class RelayStore:
         name: str,
         subscription: str,
         lease: float,
-        batch_size: int,
+        limits: Claimant,
         *,
         draining: bool,
         topics: Iterable[str] | None = None,
@@ -68,11 +80,12 @@ class RelayStore:
         self._subscription_name = subscription
         self._pattern = None if topics is None else "|".join(for_postgresql(topics).values())
         self._lease = lease
-        self._batch_size = batch_size
+        self._limits = limits
         self._draining = draining
         self._due_by: str | None = None
         self._subscription = 0
         self._boot: str | None = None
+        self._oldest_claim = "0"
 
     async def heartbeat(
         self, run: Runner, wakeups: str, keep: list[int], next_token: int, on_trial: int | None
@@ -85,51 +98,49 @@ class RelayStore:
             "id": self._id,
             "name": self._name,
             "subscription": self._subscription_name,
-            "wakeups": wakeups,
+            "wakeups": "drain" if self._draining else wakeups,
             "lease": self._lease,
             "on_trial": on_trial,
             "keep": keep,
             "next_token": next_token,
+            "boot": self._boot,
+            "oldest": self._oldest_claim,
         }
         answer = json.loads((await run("heartbeat", json.dumps(beat)))[0][0])
         restarted = answer["boot"] != self._boot
         if restarted:
             self.bookmark = Bookmark()
         self._subscription, self._boot = answer["subscription"], answer["boot"]
+        self._oldest_claim = answer["oldest"]
         if self._draining and self._due_by is None:
             self.last_seq, self._due_by = answer["top"], answer["now"]
-        return Beat(restarted, answer["peers"], answer["next_expiry"], answer["orphans"])
+        has_peers = answer["peers"] > 0 and not self._draining
+        return Beat(restarted, has_peers, answer["next_expiry"], answer["orphans"])
 
     async def claim(
-        self, run: Runner, demand: Demand, known_flows: int, acknowledged: Outcomes
+        self, run: Runner, demand: Demand, acknowledged: Outcomes
     ) -> tuple[Claimed, Settled]:
         """Also settles rows that are done."""
         bookmark = self.bookmark
-        request = {
+        who = {
             "subscription": self._subscription,
             "pattern": self._pattern,
             "relay": self._id,
             "boot": self._boot,
             "patience": str(min(ceil(self._lease * 1000), 60_000)),
-            "epoch": bookmark.epoch,
-            "since": bookmark.since,
-            "open_ids": list(bookmark.open),
-            "open_since": list(bookmark.open.values()),
-            "floor": bookmark.floor,
-            "many": _ROWS_PER_STEP * (_FEWEST_STEPS + known_flows),
-            "token": demand.token,
-            "live": demand.live,
-            "finished": acknowledged.finished,
-            "full_keys": demand.full_keys,
-            "lines": [line._asdict() for line in demand.lines],
-            "newest": [line._asdict() for line in demand.newest],
-            "quota_of_new": demand.quota_of_new,
-            "rows": demand.rows,
-            "followers": demand.followers,
-            "batch": self._batch_size,
-            "bytes": demand.bytes,
             "last_seq": self.last_seq,
             "due_by": self._due_by,
+        }
+        want = {
+            "lines": [line._asdict() for line in demand.lines],
+            "newest": [line._asdict() for line in demand.newest],
+            "many": _ROWS_PER_STEP * (_FEWEST_STEPS + demand.known_flows),
+        }
+        request = {
+            "who": self._limits._asdict() | who,
+            "mark": bookmark.as_sent(),
+            "want": vars(demand) | want,
+            "finished": acknowledged.finished,
         }
         try:
             answer = await run("claim", _to_json(request), _stretches(acknowledged.done))
@@ -142,24 +153,33 @@ class RelayStore:
         # A heartbeat may have found a new server meanwhile.
         if self.bookmark is bookmark:
             self.bookmark = bookmark.after(**report["bookmark"])
+        # The oldest first. Flows line up in this order, so those that are claimed together also lie
+        # together in the tables.
+        lines = sorted(starmap(Line, report["lines"] or ()), key=attrgetter("first"))
+        portions = [lines[at : at + _LINES_AT_ONCE] for at in range(0, len(lines), _LINES_AT_ONCE)]
         claimed = Claimed(
             rows=sorted(map(_as_row, answer), key=_seq_of),
-            lines=sorted(starmap(Line, report["lines"] or ()), key=attrgetter("first")),
-            rests=report["rests"] or [],
+            lines=lines[:_LINES_AT_ONCE],
+            more_lines=portions[1:],
             top=report["bookmark"]["top"],
+            blocked=list(starmap(Blocked, report["blocked"] or ())),
+            oversize=report["oversize"],
+            rests=report["rests"] or (),
+            paces=report["paces"] or {},
             stirred=report["stirred"],
-            locked_out=bool(report["recheck"]),
+            has_rechecks=report["bookmark"]["recheck"] is not None,
+            backfilling=report["backfilling"],
             due_in=report["due_in"],
             expires_in=report["expires_in"],
-            blocked=report["blocked"] or [],
-            early=report["early"] or [],
-            backfilling=report["backfilling"],
         )
         return claimed, Settled(report["settled"])
 
-    async def park(self, run: Runner, seqs: list[int]) -> bool:
+    async def park(self, run: Runner, parking: Parking) -> bool:
         """True if any row was parked or became ready."""
-        return bool((await run("park", self._subscription, seqs, self.bookmark.floor))[0][0])
+        mark = self.bookmark
+        rechecks = _NO_END if mark.recheck is None else mark.recheck
+        arguments = parking.old, mark.floor, mark.lowest, parking.stuck, rechecks
+        return bool((await run("park", self._subscription, *arguments))[0][0])
 
     async def step_backfill(self, run: Runner) -> bool | None:
         """True if it got further, False if it waits for a transaction, None if there is none."""
@@ -168,7 +188,8 @@ class RelayStore:
 
     async def expire(self, run: Runner) -> int:
         """End a batch of the deliveries whose time is up, and count them."""
-        return int((await run("expire", self._subscription, self.bookmark.floor))[0][0])
+        bounds = self.bookmark.floor, self.bookmark.expiry
+        return int((await run("expire", self._subscription, *bounds))[0][0])
 
     async def settle(self, run: Runner, outcomes: Outcomes) -> Settled:
         async def attempt(encoding: str) -> Settled:
@@ -182,7 +203,8 @@ class RelayStore:
                     sorted(outcomes.notes, key=attrgetter("topic", "tenant")),
                 )
             ]
-            answer = await run("settle", *who, _stretches(outcomes.done), outcomes.finished, *texts)
+            done = _stretches(outcomes.done), outcomes.finished
+            answer = await run("settle", *who, *done, *texts, self.bookmark.lowest)
             result = json.loads(answer[0][0])
             return Settled(result["acknowledged"], frozenset(result["given_back"] or ()))
 
@@ -190,10 +212,6 @@ class RelayStore:
             return await attempt("utf-8")
         except asyncpg.UntranslatableCharacterError:  # The database's encoding is a narrower one.
             return await attempt("ascii")
-
-    async def book_rate(self, run: Runner, seconds: float) -> float:
-        """Book that much of the rate limit, and return how long it is until it begins."""
-        return float((await run("book_rate", self._subscription, seconds))[0][0])
 
     async def lift_floor(self, run: Runner) -> bool:
         """False once no flow that stands still holds the floor down."""

@@ -1,9 +1,11 @@
 """What a relay and the database say to each other."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from math import inf
+from types import MappingProxyType
 from typing import Literal, NamedTuple, TypeAlias
 
 from asyncpg.pgproto.pgproto import UUID
@@ -11,8 +13,7 @@ from asyncpg.pgproto.pgproto import UUID
 from aioutbox._broker import Delivery
 from aioutbox._errors import PermanentError
 
-LineState: TypeAlias = Literal["fresh", "ready"]
-Trouble: TypeAlias = Literal["failing", "down", "unrouted", "throttled"]
+ReturnState: TypeAlias = Literal["ready", "due", "behind", "failed"]
 
 
 class MalformedRowError(PermanentError):
@@ -74,71 +75,121 @@ def best_delivery_of(row: Row) -> Delivery:
         return delivery_of(row._replace(headers=None, created_at=0))
 
 
+class Claimant(NamedTuple):
+    """The limits under which a relay claims. The store adds who it is."""
+
+    rate: float | None
+    tenant_rate: float | None
+    burst: float
+    """A claim may take one row, and this many seconds of a rate more."""
+    grace: float
+    """A blocked row counts as young for this many seconds."""
+
+
 class Line(NamedTuple):
-    """The claimable rows of one flow in one state."""
+    """The claimable rows of one flow in one state, which is "fresh" or "ready"."""
 
     topic: str
     tenant: str
-    state: LineState
+    state: str
     first: int | None
-    """The turn at which they begin. None if the relay knows of none."""
+    """The turn at which they begin. With None, the line only tells the claim not to serve them."""
     last: int | None = None
     """Take no row with a later turn."""
     quota: int = 0
+    share: int = 0
 
 
-@dataclass(slots=True)
+@dataclass
 class Demand:
     """What the scheduler wants from a claim."""
 
     token: int
-    live: list[int]
-    """Earlier claims that it still works on. Their rows do not block the rest of their keys."""
+    rows: int
     bytes: int
-    rows: int = 0
+    known_flows: int = 0
+    oversize: bool = False
+    """It may bring one row that does not fit in `bytes`."""
+    live: list[int] = field(default_factory=list)
+    """Earlier claims that it still works on. Their rows do not block the rest of their keys."""
+    slow: list[int] = field(default_factory=list)
+    """Earlier claims that it has worked on for long. What follows their rows is to be parked."""
     lines: list[Line] = field(default_factory=list)
+    """In the order in which to serve them."""
     newest: list[Line] = field(default_factory=list)
     """Lines of which it wants the last row."""
     quota_of_new: int = 0
-    """For each line that the claim finds, and that is not among `lines`."""
+    """For each line that the claim finds, and that is not in `lines`. Theirs is the last share."""
+    share_rows: list[int] = field(default_factory=list)
+    share_bytes: list[int] = field(default_factory=list)
+    """The totals for the lines of each share. Shares are numbered from 1."""
     followers: int = 0
     """How many parked rows may come along with earlier rows of their keys."""
-    full_keys: list[int] = field(default_factory=list)
-    """Keys of which it wants no more. All but the first row of each count as blocked."""
+
+    @property
+    def next_share(self) -> int:
+        return len(self.share_rows) + 1
+
+    def add_share(self, rows: int, bytes: int) -> None:
+        self.share_rows.append(rows)
+        self.share_bytes.append(bytes)
+
+
+class Blocked(NamedTuple):
+    """A flow's rows that a claim left in line, because an earlier row of their key goes first."""
+
+    topic: str
+    tenant: str
+    young: int
+    """How many were only just written, and follow a row that is on its way."""
+    old: list[int]
+    """The seqs of the others that follow a row that is on its way."""
+    stuck: list[int]
+    """The seqs of those that follow a row that is retrying, failed or slow."""
+
+
+class Parking(NamedTuple):
+    """The seqs of the rows to park, as in `Blocked`."""
+
+    old: list[int]
+    stuck: list[int]
 
 
 class Claimed(NamedTuple):
     rows: list[Row]
     """In seq order."""
     lines: list[Line]
-    """Where each line that was asked for or found goes on. One that has ended is left out.
-
-    The oldest comes first. Flows line up in this order, so those that are claimed together also
-    lie together in the tables.
-    """
-    rests: list[tuple[str, str, float]]
-    """Topic, tenant and the seconds left, for each throttle that is new."""
+    """Where each line that was asked for or found goes on. One that has ended is left out."""
     top: int
     """The last turn that had been drawn."""
+    more_lines: Sequence[list[Line]] = ()
+    """A claim can find any number of lines. Those beyond the first are kept apart, in portions."""
+    blocked: Sequence[Blocked] = ()
+    oversize: int | None = None
+    """The seq of the row that did not fit."""
+    rests: Sequence[tuple[str, str, float]] = ()
+    """Topic, tenant and the seconds left, for each rest that is new."""
+    paces: Mapping[str, float] = MappingProxyType({})
+    """The seconds until a tenant's rate limit allows a row. "" stands for the subscription's."""
     stirred: bool = False
-    """Rows were parked, passed over or became ready, so another claim may find more."""
-    locked_out: bool = False
-    """Rows wait for a lock to end, which sends no wake-up."""
-    due_in: float | None = None
-    expires_in: float | None = None
-    blocked: Sequence[int] = ()
-    """The seqs of rows that an earlier row of their key holds up. They are to be parked."""
-    early: Sequence[tuple[str, str, int]] = ()
-    """Topic, tenant and seq of rows whose key's earlier row has merely not been claimed yet."""
+    """Rows were passed over or became ready, so another claim may find more."""
+    has_rechecks: bool = False
     backfilling: bool = False
     """The subscription is being given earlier records, and some keys may wait for them."""
+    due_in: float | None = None
+    expires_in: float = inf
+
+    @property
+    def rows_met(self) -> int:
+        """Those that were leased, and those that were blocked."""
+        return len(self.rows) + sum(b.young + len(b.old) + len(b.stuck) for b in self.blocked)
 
 
 class Returned(NamedTuple):
     """A row to give back, and its next state."""
 
     row: Row
-    state: Literal["ready", "due", "behind", "failed"]
+    state: ReturnState
     wait: float = 0.0
     firm: bool = False
     """The broker named the wait, so the flow's recovery must not shorten it."""
@@ -162,7 +213,7 @@ class FlowNote(NamedTuple):
 
     topic: str
     tenant: str
-    kind: Trouble | None
+    kind: str | None
     error: str = ""
     rest: float = 0.0
     """Seconds for which every relay is to leave it alone."""

@@ -193,14 +193,19 @@ CREATE INDEX queue_line ON queue (subscription, state, topic, tenant, turn) WHER
 CREATE INDEX queue_key ON queue (key_hash, subscription, state, seq) WHERE key_hash IS NOT NULL;
 -- Ready rows have no due time, so this serves them by turn and the due ones by time.
 CREATE INDEX queue_again ON queue (subscription, due, turn) WHERE state IN ('ready', 'due');
+-- A relay learns of new due times by their turns.
+CREATE INDEX queue_due_turn ON queue (subscription, turn) WHERE due IS NOT NULL;
 CREATE INDEX queue_expiry ON queue (subscription, expires_at) WHERE expires_at IS NOT NULL;
 
 -- Keys whose parked rows could not be looked after, because another transaction held a lock.
 CREATE TABLE recheck (
     subscription integer NOT NULL,
     key_hash     bigint NOT NULL,
-    id           uuid PRIMARY KEY DEFAULT gen_random_uuid()
+    id           uuid PRIMARY KEY DEFAULT gen_random_uuid(),
+    -- Relays find it by this. With the default, every claim does.
+    turn         bigint NOT NULL DEFAULT 9223372036854775807
 );
+CREATE INDEX recheck_turn ON recheck (subscription, turn);
 
 CREATE TYPE outcome AS ENUM
     ('delivered', 'skipped', 'cancelled', 'expired', 'discarded', 'erased');
@@ -253,8 +258,11 @@ CREATE TABLE claim (
     token        bigint PRIMARY KEY,
     relay        bigint NOT NULL,
     subscription integer NOT NULL,
-    seqs         bigint[] NOT NULL
+    seqs         bigint[] NOT NULL,
+    -- The transaction that made it. A heartbeat looks only at claims from the oldest unsettled one on.
+    xact         xid8 NOT NULL DEFAULT pg_current_xact_id()
 );
+CREATE INDEX claim_xact ON claim (xact);
 ALTER TABLE claim ALTER seqs SET STORAGE EXTERNAL;
 
 -- These two are unlogged, so a crash or a failover empties them. That tells relays to forget their
@@ -278,7 +286,7 @@ CREATE TABLE pause (
 );
 
 -- No relay starts a publish of the flow before `until`. A throttle draws a turn, by which the
--- other relays notice it. The row with no topic is the clock of the subscription's rate limit.
+-- other relays notice it. A row with no topic is the clock of a rate limit: see clock_lead().
 CREATE TABLE rest (
     subscription integer NOT NULL,
     topic        text COLLATE "C" NOT NULL,
@@ -325,21 +333,27 @@ CREATE TABLE inbox_retention (
 ---- Types that the functions pass around
 
 -- The claimable rows of one flow in one state, from the turn `first` on, and how many to take.
+-- `share` says which of the demand's totals they count against.
 CREATE TYPE flow_line AS (
     topic text COLLATE "C", tenant text COLLATE "C", state delivery_state,
-    first bigint, last bigint, quota integer
+    first bigint, last bigint, quota integer, share integer
 );
 
--- What a relay asks of a claim. Demand and Bookmark, in Python, explain most fields.
--- `pattern` has the relay's own topics, which may be fewer than the subscription's.
-CREATE TYPE claim_request AS (
+-- The three parts of a claim's request. The classes of the same names, in Python, explain them.
+CREATE TYPE claimant AS (
     subscription integer, pattern text, relay bigint, boot text, patience text,
-    epoch integer, since bigint, open_ids xid8[], open_since bigint[], floor bigint, many bigint,
-    token bigint, live bigint[], finished bigint[], full_keys bigint[],
-    lines flow_line[], newest flow_line[], quota_of_new integer,
-    rows integer, followers integer, batch integer, bytes bigint,
-    last_seq bigint, due_by timestamptz
+    rate float8, tenant_rate float8, burst float8, grace float8, last_seq bigint, due_by timestamptz
 );
+CREATE TYPE bookmark AS (
+    epoch integer, since bigint, open_ids xid8[], open_since bigint[], floor bigint, lowest bigint,
+    recheck bigint, due timestamptz, expiry timestamptz
+);
+CREATE TYPE demand AS (
+    token bigint, live bigint[], slow bigint[], lines flow_line[], newest flow_line[],
+    quota_of_new integer, share_rows integer[], share_bytes bigint[], rows integer, bytes bigint,
+    followers integer, oversize boolean, many bigint
+);
+CREATE TYPE claim_request AS (who claimant, mark bookmark, want demand, finished bigint[]);
 
 -- A record on its way into the tables.
 CREATE TYPE incoming AS (

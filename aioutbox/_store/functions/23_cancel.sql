@@ -100,8 +100,8 @@ BEGIN
             GROUP BY 1 HAVING bool_and(d.outcome <> 'cancelled')) g
         WHERE NOT forget
     )
-    INSERT INTO recheck (subscription, key_hash)
-    SELECT g.subscription, g.key_hash FROM gone g WHERE g.key_hash IS NOT NULL;
+    INSERT INTO recheck (subscription, key_hash, turn)
+    SELECT g.subscription, g.key_hash, next_seq() FROM gone g WHERE g.key_hash IS NOT NULL;
     IF FOUND THEN
         PERFORM wake();
     END IF;

@@ -80,20 +80,20 @@ END;
 
 -- The subscription's rows in this state and the later ones. For many keys, finding that there are
 -- none is cheaper than a look for each.
-CREATE OR REPLACE FUNCTION rows_from(sub integer, first_state delivery_state)
+CREATE OR REPLACE FUNCTION rows_from(sub integer, first_state delivery_state, lowest bigint)
 RETURNS SETOF delivery_state LANGUAGE sql STABLE
 BEGIN ATOMIC
     SELECT q.state FROM queue q WHERE q.subscription = sub AND q.state >= first_state
-      AND q.topic <> ''
+      AND q.topic <> '' AND q.turn >= lowest
     ORDER BY q.state LIMIT 1;
 END;
 
--- The seq of a key's first row. No fresh row is below `floor`.
-CREATE OR REPLACE FUNCTION first_of_key(sub integer, key bigint, floor bigint) RETURNS SETOF bigint
-LANGUAGE sql STABLE
+-- The seq of a key's first row. No row is below `lowest`, and no fresh row below `floor`.
+CREATE OR REPLACE FUNCTION first_of_key(sub integer, key bigint, floor bigint, lowest bigint = 0)
+RETURNS SETOF bigint LANGUAGE sql STABLE
 BEGIN ATOMIC
     SELECT min((SELECT r.seq FROM key_rows(sub, key, s.state) r
-                WHERE r.seq >= CASE s.state WHEN 'fresh' THEN floor ELSE 0 END LIMIT 1))
+                WHERE r.seq >= CASE s.state WHEN 'fresh' THEN floor ELSE lowest END LIMIT 1))
     FROM unnest('{fresh,ready,due,behind,failed}'::delivery_state[]) s(state);
 END;
 
@@ -102,20 +102,21 @@ END;
 -- it becomes ready. Otherwise it stays locked until the commit, so that its own removal comes later
 -- and sees what was parked. Returns NULL if there was nothing to do, true if a row became
 -- ready, and false if keys were only left in recheck. `removed` has the seq that goes with each key.
-CREATE OR REPLACE FUNCTION unpark(sub integer, keys bigint[], floor bigint, removed bigint[] = NULL)
-RETURNS boolean LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION unpark(
+    sub integer, keys bigint[], floor bigint, lowest bigint, removed bigint[] = NULL
+) RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
     firsts bigint[];
     unparked boolean;
 BEGIN
-    SELECT array_agg(k.key), array_agg((SELECT * FROM first_of_key(sub, k.key, floor)))
+    SELECT array_agg(k.key), array_agg((SELECT * FROM first_of_key(sub, k.key, floor, lowest)))
     INTO keys, firsts
     FROM (SELECT g.key, max(g.seq) AS gone FROM unnest(keys, removed) g(key, seq) GROUP BY 1) k
-    WHERE (SELECT cardinality(keys) < 50 OR 'behind' IN (SELECT * FROM rows_from(sub, 'behind')))
+    WHERE (SELECT cardinality(keys) < 50 OR 'behind' IN (SELECT * FROM rows_from(sub, 'behind', lowest)))
       -- A relay that holds the key's next parked row will come here when it settles that. Only
       -- a later row counts, or two removals at once could each leave it to the other.
       AND (SELECT (r.claim IS NOT NULL AND r.seq > k.gone) IS NOT TRUE
-           FROM key_rows(sub, k.key, 'behind') r LIMIT 1);
+           FROM key_rows(sub, k.key, 'behind') r WHERE r.seq >= lowest LIMIT 1);
     IF keys IS NULL THEN
         RETURN NULL;
     END IF;
@@ -135,9 +136,9 @@ BEGIN
         FOR KEY SHARE SKIP LOCKED
     ), postponed AS (
         -- Waiting for the lock would let one frozen session hold up every key of this statement.
-        INSERT INTO recheck (subscription, key_hash)
-        SELECT sub, unnest(keys)
-        EXCEPT SELECT sub, key_hash FROM made_ready EXCEPT SELECT sub, key_hash FROM pinned
+        INSERT INTO recheck (subscription, key_hash, turn)
+        SELECT sub, k.key, next_seq() FROM (
+            SELECT unnest(keys) EXCEPT SELECT * FROM made_ready EXCEPT SELECT * FROM pinned) k(key)
         RETURNING key_hash
     )
     SELECT CASE WHEN EXISTS (SELECT FROM made_ready) THEN true
@@ -151,7 +152,7 @@ END $$;
 -- With `lasts`, each seq begins a stretch that ends there. Returns how many.
 CREATE OR REPLACE FUNCTION remove(
     sub integer, seqs bigint[], claims bigint[], how outcome, floor bigint, reason text = NULL,
-    lasts bigint[] = NULL
+    lasts bigint[] = NULL, lowest bigint = 0
 ) RETURNS integer LANGUAGE plpgsql AS $$
 DECLARE
     removed integer;
@@ -176,7 +177,7 @@ BEGIN
     SELECT count(*), array_agg(g.key_hash) FILTER (WHERE g.key_hash IS NOT NULL),
            array_agg(g.seq) FILTER (WHERE g.key_hash IS NOT NULL)
     INTO removed, keys, keyed FROM gone g;
-    IF keys IS NOT NULL AND unpark(sub, keys, floor, keyed) IS NOT NULL THEN
+    IF keys IS NOT NULL AND unpark(sub, keys, floor, lowest, keyed) IS NOT NULL THEN
         PERFORM wake_relays();
     END IF;
     RETURN removed;

@@ -1,33 +1,44 @@
--- The first step of a claim: find the lines that have gained rows since the turn `since`.
+-- The first steps of a claim: learn what is new since the relay's bookmark, and lock rows.
 
--- The lowest turn that can have been drawn by those of the transactions that have ended.
-CREATE OR REPLACE FUNCTION lowest_of_ended(ids xid8[], lowest bigint[], seen pg_snapshot)
-RETURNS bigint LANGUAGE plpgsql AS $$
+-- The lowest turn that a claim with this snapshot has not seen: where the relay stopped reading, or
+-- the lowest that a transaction which has ended since can have drawn.
+CREATE OR REPLACE FUNCTION unseen_from(mark bookmark, seen pg_snapshot) RETURNS bigint
+LANGUAGE plpgsql AS $$
 BEGIN
-    IF ids = '{}' THEN
-        RETURN NULL;
+    IF mark.open_ids = '{}' THEN
+        RETURN mark.since;
     END IF;
-    RETURN (SELECT min(t.lowest) FROM unnest(ids, lowest) t(id, lowest)
-            WHERE pg_visible_in_snapshot(t.id, seen));
+    RETURN least(mark.since, (
+        SELECT min(t.lowest) FROM unnest(mark.open_ids, mark.open_since) t(id, lowest)
+        WHERE pg_visible_in_snapshot(t.id, seen)));
 END $$;
 
--- Reading the new rows themselves is cheapest while they are few.
-CREATE OR REPLACE FUNCTION lines_of_new_rows(sub integer, since bigint) RETURNS SETOF flow_line
-LANGUAGE sql STABLE
-BEGIN ATOMIC
-    -- The order pins the index.
-    (SELECT q.topic, q.tenant, q.state, q.turn, NULL::bigint, NULL::integer FROM queue q
-     WHERE q.subscription = sub AND q.seq >= since AND q.state::text = 'fresh' AND q.claim IS NULL
-     ORDER BY q.seq)
-    UNION ALL
-    (SELECT q.topic, q.tenant, q.state, q.turn, NULL, NULL FROM queue q
-     WHERE q.subscription = sub AND q.state IN ('ready', 'due') AND q.due IS NULL
-       AND q.turn >= since AND q.claim IS NULL
-     ORDER BY q.due, q.turn);
-END;
+-- What the rows from a turn on say: which lines they are in, and when the first is due or expires.
+CREATE OR REPLACE FUNCTION read_new_rows(
+    sub integer, since bigint, OUT lines flow_line[], OUT due timestamptz, OUT expiry timestamptz
+) LANGUAGE plpgsql AS $$
+BEGIN
+    SELECT array_agg(ROW(l.topic, l.tenant, l.state, l.first, NULL, NULL, NULL)::flow_line)
+               FILTER (WHERE l.first IS NOT NULL),
+           min(l.due), min(l.expiry)
+    INTO lines, due, expiry FROM (
+        SELECT r.topic, r.tenant, r.state, min(r.due) AS due, min(r.expires_at) AS expiry,
+               min(r.turn) FILTER (WHERE r.state <= 'ready' AND r.claim IS NULL) AS first
+        FROM ((SELECT * FROM queue q WHERE q.subscription = sub AND q.seq >= since ORDER BY q.seq)
+              UNION ALL
+              (SELECT * FROM queue q
+               WHERE q.subscription = sub AND q.state IN ('ready', 'due') AND q.due IS NULL
+                 AND q.turn >= since
+               ORDER BY q.due, q.turn)
+              UNION ALL
+              (SELECT * FROM queue q
+               WHERE q.subscription = sub AND q.due IS NOT NULL AND q.turn >= since
+               ORDER BY q.turn)) r
+        GROUP BY 1, 2, 3) l;
+END $$;
 
 -- After a bulk write or at a start, stepping from line to line costs nothing for their lengths.
-CREATE OR REPLACE FUNCTION lines_by_stepping(sub integer, since bigint) RETURNS flow_line[]
+CREATE OR REPLACE FUNCTION step_through_lines(sub integer, since bigint) RETURNS flow_line[]
 LANGUAGE plpgsql AS $$
 BEGIN
     RETURN ARRAY(
@@ -42,7 +53,56 @@ BEGIN
                   AND q.turn >= since AND q.claim IS NULL
                 ORDER BY q.topic, q.tenant, q.turn LIMIT 1) next
         )
-        SELECT ROW(topic, tenant, state, turn, NULL, NULL)::flow_line FROM step WHERE turn IS NOT NULL);
+        SELECT ROW(topic, tenant, state, turn, NULL, NULL, NULL)::flow_line
+        FROM step WHERE turn IS NOT NULL);
+END $$;
+
+-- Rows whose time has come join their lines, a bounded number at once. Nothing is due before
+-- `next`, which is moved on to the first row that is left.
+CREATE OR REPLACE FUNCTION promote(
+    sub integer, due_by timestamptz, INOUT next timestamptz, OUT promoted boolean
+) LANGUAGE plpgsql AS $$
+BEGIN
+    UPDATE queue q SET state = 'ready', due = NULL, turn = come.turn
+    FROM (SELECT d.tid, next_seq() AS turn FROM (
+            SELECT ctid AS tid FROM queue
+            WHERE subscription = sub AND state IN ('ready', 'due') AND due BETWEEN next AND due_by
+            ORDER BY due, turn LIMIT 1000 FOR NO KEY UPDATE SKIP LOCKED) d) come
+    WHERE q.ctid = come.tid;
+    promoted := FOUND;
+    next := (SELECT q.due FROM queue q
+             WHERE q.subscription = sub AND q.state IN ('ready', 'due') AND q.due >= next
+             ORDER BY q.due LIMIT 1);
+END $$;
+
+-- A time before which nothing expires, given an earlier one. It looks only a minute ahead, because
+-- delivered rows with a long lifetime lie beyond that while an old snapshot is open.
+CREATE OR REPLACE FUNCTION next_expiry(sub integer, not_before timestamptz) RETURNS timestamptz
+LANGUAGE plpgsql AS $$
+DECLARE
+    horizon timestamptz := now() + interval '1 minute';
+BEGIN
+    RETURN least(horizon, (
+        SELECT q.expires_at FROM queue q
+        WHERE q.subscription = sub AND q.expires_at BETWEEN not_before AND horizon
+        ORDER BY q.expires_at LIMIT 1));
+END $$;
+
+-- The lines that the relay asked for, in its order, and then those that are new to it. Paused lines
+-- and other relays' topics are left out, so the relay forgets them.
+CREATE OR REPLACE FUNCTION lines_to_serve(who claimant, want demand, found_lines flow_line[])
+RETURNS flow_line[] LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN ARRAY(
+        SELECT ROW(l.topic, l.tenant, l.state, min(l.first), max(l.last),
+                   coalesce(max(l.quota), want.quota_of_new),
+                   coalesce(max(l.share), cardinality(want.share_rows)))::flow_line
+        FROM unnest(want.lines || found_lines) WITH ORDINALITY l
+        WHERE (l.topic ~ who.pattern) IS NOT FALSE
+          AND ((SELECT true FROM pause LIMIT 1) IS NULL
+               OR NOT EXISTS (SELECT FROM pauses_of(who.subscription, l.topic, l.tenant)))
+        GROUP BY l.topic, l.tenant, l.state HAVING min(l.first) IS NOT NULL
+        ORDER BY min(l.ordinality));
 END $$;
 
 -- Where each line goes on after the expired rows at its front, or after a bounded part of them.
@@ -52,7 +112,7 @@ LANGUAGE plpgsql AS $$
 DECLARE
     most integer := 1 + 20000 / cardinality(lines);
 BEGIN
-    SELECT coalesce(array_agg(ROW(l.topic, l.tenant, l.state, f.turn, l.last, l.quota)::flow_line), '{}'),
+    SELECT array_agg(ROW(l.topic, l.tenant, l.state, f.turn, l.last, l.quota, l.share)::flow_line),
            bool_or(f.expired) IS TRUE
     INTO lines, more FROM unnest(lines) l, LATERAL (
         SELECT r.turn, r.expired FROM (
@@ -64,76 +124,45 @@ BEGIN
         WHERE r.expired IS NOT TRUE OR r.place > most LIMIT 1) f;
 END $$;
 
--- The last row of each line, to try a failing flow on other records than its oldest.
-CREATE OR REPLACE FUNCTION lock_newest(sub integer, lines flow_line[], last_seq bigint)
-RETURNS tid[] LANGUAGE plpgsql AS $$
+-- Walk each share's lines in their order, and lock up to each line's quota until the share has its
+-- total. So a short or empty line leaves its room to the next. `shares` goes with `locked`.
+CREATE OR REPLACE FUNCTION lock_rows(
+    who claimant, want demand, lines flow_line[], OUT locked tid[], OUT shares integer[]
+) LANGUAGE plpgsql AS $$
+BEGIN
+    SELECT array_agg(c.tid), array_agg(c.share) INTO locked, shares FROM (
+        (SELECT s.* FROM unnest(want.share_rows) WITH ORDINALITY total(rows, share), LATERAL (
+            SELECT r.tid, l.share FROM unnest(lines) l, LATERAL (
+                SELECT q.ctid AS tid FROM queue q
+                WHERE q.subscription = who.subscription AND q.state = l.state AND q.topic = l.topic
+                  AND q.tenant = l.tenant AND q.claim IS NULL AND q.seq + 0 <= who.last_seq
+                  AND q.turn BETWEEN l.first AND coalesce(l.last, 9223372036854775807)
+                ORDER BY q.turn LIMIT l.quota FOR UPDATE SKIP LOCKED) r
+            WHERE l.share = total.share LIMIT total.rows) s
+         LIMIT want.rows)
+        UNION ALL
+        -- A line's last row, to try a failing flow on other records than its oldest.
+        SELECT r.tid, l.share FROM unnest(want.newest) l, LATERAL (
+            SELECT q.ctid AS tid FROM queue q
+            WHERE q.subscription = who.subscription AND q.state = l.state AND q.topic = l.topic
+              AND q.tenant = l.tenant AND q.claim IS NULL AND q.seq + 0 <= who.last_seq
+              AND q.turn BETWEEN l.first AND coalesce(l.last, 9223372036854775807)
+            ORDER BY q.turn DESC LIMIT 1 FOR UPDATE SKIP LOCKED) r
+        WHERE NOT EXISTS (SELECT FROM pauses_of(who.subscription, l.topic, l.tenant))) c;
+END $$;
+
+-- Where each line goes on, as JSON. That is never past a row that was skipped for a lock.
+CREATE OR REPLACE FUNCTION describe_lines(who claimant, lines flow_line[]) RETURNS json
+LANGUAGE plpgsql AS $$
 BEGIN
     RETURN (
-        SELECT array_agg(r.tid) FROM unnest(lines) l, LATERAL (
-            SELECT q.ctid AS tid FROM queue q
-            WHERE q.subscription = sub AND q.state = l.state AND q.topic = l.topic
-              AND q.tenant = l.tenant AND q.turn BETWEEN l.first AND l.last AND q.claim IS NULL
-              AND q.seq + 0 <= last_seq
-            ORDER BY q.turn DESC LIMIT 1 FOR UPDATE SKIP LOCKED) r
-        WHERE NOT EXISTS (SELECT FROM pauses_of(sub, l.topic, l.tenant)));
+        SELECT json_agg(json_build_array(n.topic, n.tenant, n.state, n.first)) FROM (
+            SELECT l.topic, l.tenant, l.state, CASE l.quota WHEN 0 THEN l.first ELSE (
+                SELECT q.turn FROM queue q
+                WHERE q.subscription = who.subscription AND q.state = l.state AND q.topic = l.topic
+                  AND q.tenant = l.tenant AND q.claim IS NULL AND q.seq + 0 <= who.last_seq
+                  AND q.turn >= l.first
+                ORDER BY q.turn LIMIT 1) END AS first
+            FROM unnest(lines) l OFFSET 0) n
+        WHERE n.first IS NOT NULL);
 END $$;
-
-CREATE OR REPLACE FUNCTION next_due(sub integer) RETURNS SETOF timestamptz LANGUAGE sql STABLE
-BEGIN ATOMIC
-    SELECT q.due FROM queue q
-    WHERE q.subscription = sub AND q.state IN ('ready', 'due') AND q.due IS NOT NULL
-    ORDER BY q.due LIMIT 1;
-END;
-
--- Rows whose time has come join their lines, a bounded number at once.
-CREATE OR REPLACE FUNCTION promote(sub integer, due_by timestamptz) RETURNS boolean
-LANGUAGE plpgsql AS $$
-BEGIN
-    UPDATE queue q SET state = 'ready', due = NULL, turn = come.turn
-    FROM (SELECT d.tid, next_seq() AS turn FROM (
-            SELECT ctid AS tid FROM queue
-            WHERE subscription = sub AND state IN ('ready', 'due') AND due <= due_by
-            ORDER BY due, turn LIMIT 1000 FOR NO KEY UPDATE SKIP LOCKED) d) come
-    WHERE q.ctid = come.tid;
-    RETURN FOUND;
-END $$;
-
--- The new floor: the seq of the first fresh row from the old one on, and at most `most`.
-CREATE OR REPLACE FUNCTION first_fresh(sub integer, floor bigint, most bigint) RETURNS bigint
-LANGUAGE plpgsql AS $$
-BEGIN
-    RETURN least(most, (
-        SELECT q.seq FROM queue q
-        WHERE q.subscription = sub AND q.seq >= floor AND q.state::text = 'fresh'
-        ORDER BY q.seq LIMIT 1));
-END $$;
-
--- While an old snapshot is open, deleted rows stay in every index. A claim steps over those below
--- the floor, the first fresh row, but a flow that stands still would keep the floor where it is.
--- So this makes a batch of that flow's rows ready, which is all the same to them. True if it did.
-CREATE OR REPLACE FUNCTION lift_floor(admitted boolean, sub integer, floor bigint) RETURNS boolean
-LANGUAGE plpgsql AS $$
-DECLARE
-    began boolean := begin_relay_work();
-    lowest queue;
-BEGIN
-    SELECT * INTO lowest FROM queue q
-    WHERE q.subscription = sub AND q.seq >= floor AND q.state::text = 'fresh' AND q.claim IS NULL
-    ORDER BY q.seq LIMIT 1;
-    IF NOT EXISTS (SELECT FROM pauses_of(sub, lowest.topic, lowest.tenant)) AND NOT EXISTS (
-        SELECT FROM trouble t
-        WHERE (t.topic, t.tenant, t.subscription) = (lowest.topic, lowest.tenant, sub)
-    ) THEN
-        RETURN false;
-    END IF;
-    UPDATE queue q SET state = 'ready', turn = still.turn
-    FROM (SELECT s.tid, next_seq() AS turn FROM (
-            SELECT ctid AS tid FROM queue
-            WHERE subscription = sub AND state = 'fresh' AND topic = lowest.topic
-              AND tenant = lowest.tenant AND turn >= lowest.turn AND claim IS NULL
-            ORDER BY turn LIMIT 10000 FOR NO KEY UPDATE SKIP LOCKED) s) still
-    WHERE q.ctid = still.tid;
-    RETURN FOUND AND wake_relays() IS NOT NULL;
-END $$;
-
-CALL pin_plans('{lift_floor}', writing => true);

@@ -1,125 +1,149 @@
 -- Key order. A keyed row may be leased only if every earlier row of its key is leased with it, or
 -- is in a live claim of the same relay. Rows are passed on as tids, which a lock keeps still.
+--
+-- While an old snapshot is open, deleted rows stay in every index. So a look for a key's rows begins
+-- at a bound that the relay keeps: no keyed row is below `lowest`, and no fresh one below `floor`.
 
 -- The keys of the locked rows that have a row in this state or a later one, each with its lowest
 -- locked seq. Most have none.
-CREATE OR REPLACE FUNCTION keys_with_rows_from(sub integer, locked tid[], first_state delivery_state)
-RETURNS TABLE (key_hash bigint, seq bigint) LANGUAGE sql STABLE
+CREATE OR REPLACE FUNCTION keys_with_rows_from(
+    sub integer, locked tid[], first_state delivery_state, lowest bigint
+) RETURNS TABLE (key_hash bigint, seq bigint) LANGUAGE sql STABLE
 BEGIN ATOMIC
     SELECT k.* FROM (
         SELECT c.key_hash, min(c.seq) FROM queue c WHERE c.ctid = ANY (locked) GROUP BY 1) k
-    WHERE (SELECT cardinality(locked) < 50 OR EXISTS (SELECT FROM rows_from(sub, first_state)))
+    WHERE (SELECT cardinality(locked) < 50 OR EXISTS (SELECT FROM rows_from(sub, first_state, lowest)))
       AND (SELECT true FROM queue q
            WHERE q.key_hash = k.key_hash AND q.subscription = sub AND q.state >= first_state
+             AND q.seq >= lowest
            ORDER BY q.state, q.seq LIMIT 1);
 END;
 
 -- Parked rows go along with an earlier row of their key, whatever their flow, in equal runs. Each
 -- run costs an unparking, so even a slow key gets a fair length.
-CREATE OR REPLACE FUNCTION lock_followers(ask claim_request, locked tid[])
-RETURNS tid[] LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION lock_followers(
+    who claimant, want demand, locked tid[], lowest bigint, OUT followers tid[], OUT bytes bigint
+) LANGUAGE plpgsql AS $$
 DECLARE
-    sub integer := ask.subscription;
-    room integer := ask.batch - cardinality(locked);
+    sub integer := who.subscription;
+    room integer := greatest(0, want.rows - cardinality(locked));
     keys bigint[];
     seqs bigint[];
 BEGIN
+    bytes := 0;
     SELECT array_agg(k.key_hash), array_agg(k.seq) INTO keys, seqs
-    FROM keys_with_rows_from(sub, locked, 'behind') k
+    FROM keys_with_rows_from(sub, locked, 'behind', lowest) k
     WHERE (SELECT true FROM key_rows(sub, k.key_hash, 'behind') r WHERE r.seq > k.seq LIMIT 1);
     IF keys IS NULL THEN
-        RETURN NULL;
+        RETURN;
     END IF;
-    RETURN ARRAY(
-        SELECT f.tid FROM unnest(keys, seqs) k(key, seq), LATERAL (
-            SELECT q.ctid AS tid, q.seq, q.topic, q.tenant FROM queue q
+    SELECT array_agg(r.tid), coalesce(sum(r.size), 0) INTO followers, bytes FROM (
+        SELECT f.* FROM unnest(keys, seqs) k(key, seq), LATERAL (
+            SELECT q.ctid AS tid, q.seq, q.topic, q.tenant, q.size FROM queue q
             WHERE q.key_hash = k.key AND q.subscription = sub
               AND q.state BETWEEN 'behind' AND 'behind' AND q.seq > k.seq AND q.claim IS NULL
             ORDER BY q.state, q.seq
-            LIMIT greatest(1, least(room, greatest(ask.followers, 32 * cardinality(keys)))
+            LIMIT greatest(1, least(room, greatest(want.followers, 32 * cardinality(keys)))
                               / cardinality(keys))
             FOR UPDATE SKIP LOCKED) f
-        WHERE f.seq <= ask.last_seq AND (f.topic ~ ask.pattern) IS NOT FALSE
+        WHERE f.seq <= who.last_seq AND (f.topic ~ who.pattern) IS NOT FALSE
           AND ((SELECT true FROM pause LIMIT 1) IS NULL
                OR NOT EXISTS (SELECT FROM pauses_of(sub, f.topic, f.tenant)))
-        LIMIT room);
+        LIMIT room) r;
 END $$;
 
--- For each key that has one, its first row that is neither locked nor the relay's own: that row's
--- seq, and whether it merely waits in a line. `last` is the highest seq among the locked rows.
--- It is one statement, so that a row which changes its state meanwhile is seen in one or the other.
-CREATE OR REPLACE FUNCTION find_blockers(
-    sub integer, locked tid[], live bigint[], floor bigint, last bigint
-) RETURNS jsonb LANGUAGE plpgsql AS $$
+-- Move a bound up to the first keyed row, or the first fresh one, but over at most 20,000 others.
+CREATE OR REPLACE FUNCTION raise_bound(sub integer, bound bigint, only_fresh boolean, most bigint)
+RETURNS bigint LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN least(most, (
+        SELECT r.seq FROM (
+            SELECT q.seq, q.key_hash, q.state,
+                   row_number() OVER (ORDER BY q.seq ROWS UNBOUNDED PRECEDING) AS place
+            FROM queue q WHERE q.subscription = sub AND q.seq >= bound) r
+        WHERE r.key_hash IS NOT NULL AND (r.state = 'fresh' OR NOT only_fresh) OR r.place > 20000
+        LIMIT 1));
+END $$;
+
+-- For each key that has one, its first row that is neither locked nor in a live claim of the relay:
+-- that row's seq, and 1 if it is stuck, which means retrying, failed or in one of the relay's slow
+-- claims. It is one statement, so that a row which changes its state meanwhile is seen in one or
+-- the other.
+CREATE OR REPLACE FUNCTION find_blockers(sub integer, want demand, mark bookmark, locked tid[])
+RETURNS jsonb LANGUAGE plpgsql AS $$
 DECLARE
+    last bigint := (SELECT max(q.seq) FROM queue q WHERE q.ctid = ANY (locked));
     -- Near the floor, reading all fresh rows costs less than a look for each key.
-    near boolean := last - floor < 8 * cardinality(locked);
+    near boolean := last - mark.floor < 8 * cardinality(locked);
 BEGIN
     RETURN (
         SELECT jsonb_object_agg(f.key_hash, f.first) FROM (
-            SELECT b.key_hash, min(ARRAY[b.seq, b.in_line::integer]) AS first FROM (
-                (SELECT q.key_hash, q.seq, q.claim IS NULL AS in_line FROM queue q
-                 WHERE near AND q.subscription = sub AND q.seq BETWEEN floor AND last
+            SELECT b.key_hash, min(ARRAY[
+                b.seq, (b.state IN ('due', 'failed') OR b.claim = ANY (want.slow) IS TRUE)::integer
+            ]) AS first FROM (
+                (SELECT q.key_hash, q.seq, q.state, q.claim FROM queue q
+                 WHERE near AND q.subscription = sub AND q.seq BETWEEN mark.floor AND last
                    AND q.state::text = 'fresh' AND q.key_hash IS NOT NULL
-                   AND (q.claim = ANY (live)) IS NOT TRUE AND q.ctid NOT IN (SELECT unnest(locked))
+                   AND (q.claim = ANY (want.live)) IS NOT TRUE
+                   AND q.ctid NOT IN (SELECT unnest(locked))
                  ORDER BY q.seq)
                 UNION ALL
-                SELECT k.key_hash, r.seq, r.claim IS NULL AND k.state <= 'ready' FROM (
+                SELECT k.key_hash, r.seq, k.state, r.claim FROM (
                     SELECT DISTINCT c.key_hash, 'fresh'::delivery_state AS state FROM queue c
                     WHERE NOT near AND c.ctid = ANY (locked)
                     UNION ALL
                     SELECT u.key_hash, unnest('{ready,due,behind,failed}'::delivery_state[])
-                    FROM keys_with_rows_from(sub, locked, 'ready') u) k,
+                    FROM keys_with_rows_from(sub, locked, 'ready', mark.lowest) u) k,
                 LATERAL (
                     SELECT r.seq, r.claim FROM key_rows(sub, k.key_hash, k.state) r
-                    WHERE r.seq BETWEEN CASE k.state WHEN 'fresh' THEN floor ELSE 0 END AND last
-                      AND (r.claim = ANY (live)) IS NOT TRUE AND r.tid NOT IN (SELECT unnest(locked))
+                    WHERE r.seq BETWEEN CASE k.state WHEN 'fresh' THEN mark.floor ELSE mark.lowest END
+                                    AND last
+                      AND (r.claim = ANY (want.live)) IS NOT TRUE
+                      AND r.tid NOT IN (SELECT unnest(locked))
                     LIMIT 1) r) b
             GROUP BY 1) f);
 END $$;
 
--- Park the rows that a claim found blocked, so that no claim meets them again, and with them a
--- stretch of what follows in their keys. It is a statement of its own because it locks other relays'
--- rows: its answer is short, so it commits even if this relay freezes. True if anything changed.
-CREATE OR REPLACE FUNCTION park(admitted boolean, sub integer, seqs bigint[], floor bigint)
-RETURNS boolean LANGUAGE plpgsql AS $$
+-- Those of the locked rows that key order lets go. `blocked` has the others that are still in their
+-- lines, as JSON: a Blocked for each flow.
+CREATE OR REPLACE FUNCTION in_key_order(
+    who claimant, want demand, INOUT mark bookmark, INOUT locked tid[], top bigint, OUT blocked json
+) LANGUAGE plpgsql AS $$
 DECLARE
-    began boolean := begin_relay_work();
-    parked bigint[];
-    postponed bigint[];
+    sub integer := who.subscription;
+    -- A writer may have committed since the claim began, with a row that goes before ours.
+    unseen bigint := unseen_from(mark, pg_current_snapshot());
+    outbox record;
+    blockers jsonb;
 BEGIN
-    WITH blocked AS (
-        SELECT q.ctid AS tid, q.key_hash, q.seq FROM queue q
-        WHERE q.ctid = ANY (ARRAY(SELECT * FROM places_of(sub, seqs)))
-          AND num_nonnulls(q.key_hash) = 1 AND q.state::text IN ('fresh', 'ready') AND q.claim IS NULL
-        FOR NO KEY UPDATE SKIP LOCKED
-    ), moved AS (
-        UPDATE queue q SET state = 'behind'
-        WHERE q.ctid = ANY (ARRAY(
-            SELECT b.tid FROM blocked b
-            UNION ALL
-            SELECT f.tid FROM (SELECT key_hash, max(seq) AS last FROM blocked GROUP BY 1) k, LATERAL (
-                SELECT n.ctid AS tid FROM queue n
-                WHERE n.key_hash = k.key_hash AND n.subscription = sub
-                  AND n.state BETWEEN 'fresh' AND 'fresh' AND n.seq > k.last AND n.claim IS NULL
-                ORDER BY n.state, n.seq
-                LIMIT (SELECT 1000 / count(DISTINCT key_hash) FROM blocked)
-                FOR NO KEY UPDATE SKIP LOCKED) f))
-        RETURNING q.key_hash
-    )
-    SELECT array_agg(DISTINCT m.key_hash) INTO parked FROM moved m;
-
-    WITH taken AS (
-        DELETE FROM recheck r WHERE r.id = ANY (ARRAY(
-            SELECT id FROM recheck WHERE subscription = sub ORDER BY id LIMIT 1000
-            FOR UPDATE SKIP LOCKED))
-        RETURNING r.key_hash
-    )
-    SELECT array_agg(t.key_hash) INTO postponed FROM taken t;
-    IF unpark(sub, parked || postponed, floor) THEN
-        RETURN wake_relays() IS NOT NULL;
+    -- Whatever a backfill gives after this look, find_blockers() will see. It may be below `lowest`.
+    SELECT s.epoch, b AS job INTO outbox
+    FROM subscription s JOIN backfill b ON b.subscription = s.id WHERE s.id = sub;
+    IF (outbox.job).began_at IS NOT NULL THEN
+        locked := put_off_for(outbox.job, locked);
     END IF;
-    RETURN parked IS NOT NULL;
-END $$;
+    mark.floor := raise_bound(sub, least(mark.floor, unseen), true, top + 1);
+    mark.lowest := CASE WHEN (outbox.job).began_at IS NULL AND outbox.epoch = mark.epoch
+        THEN raise_bound(sub, least(mark.lowest, unseen), false, mark.floor) ELSE 0 END;
 
-CALL pin_plans('{park}', writing => true);
+    blockers := find_blockers(sub, want, mark, locked);
+    IF blockers IS NULL THEN
+        RETURN;
+    END IF;
+    WITH judged AS MATERIALIZED (
+        SELECT q.ctid AS tid, q.seq, q.topic, q.tenant, CASE
+            WHEN (q.seq > (blockers -> q.key_hash::text -> 0)::bigint) IS NOT TRUE THEN 'free'
+            WHEN q.state = 'behind' THEN 'parked'
+            WHEN blockers -> q.key_hash::text ->> 1 = '1' THEN 'stuck'
+            WHEN q.ready_at > now() - make_interval(secs => who.grace) THEN 'young'
+            ELSE 'old' END AS verdict
+        FROM queue q WHERE q.ctid = ANY (locked))
+    SELECT (SELECT array_agg(j.tid) FROM judged j WHERE j.verdict = 'free'), (
+        SELECT json_agg(f.flow) FROM (
+            SELECT json_build_array(
+                j.topic, j.tenant, count(*) FILTER (WHERE j.verdict = 'young'),
+                coalesce(array_agg(j.seq) FILTER (WHERE j.verdict = 'old'), '{}'),
+                coalesce(array_agg(j.seq) FILTER (WHERE j.verdict = 'stuck'), '{}')) AS flow
+            FROM judged j WHERE j.verdict NOT IN ('free', 'parked') GROUP BY j.topic, j.tenant) f)
+    INTO locked, blocked;
+END $$;

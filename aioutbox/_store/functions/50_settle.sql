@@ -2,24 +2,25 @@
 
 -- Remove acknowledged rows, and forget the claims that have no others left. Returns how many rows.
 -- `done` has three lines: the first seq of each stretch, its last seq and its claim.
-CREATE OR REPLACE FUNCTION acknowledge(sub integer, done bigint[], finished bigint[], floor bigint)
-RETURNS integer LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION acknowledge(
+    sub integer, done bigint[], finished bigint[], floor bigint, lowest bigint
+) RETURNS integer LANGUAGE plpgsql AS $$
 DECLARE
-    removed integer := remove(sub, done[1:1], done[3:3], 'delivered', floor, lasts => done[2:2]);
+    removed integer := remove(sub, done[1:1], done[3:3], 'delivered', floor, NULL, done[2:2], lowest);
 BEGIN
     DELETE FROM claim c WHERE c.token = ANY (finished);
     RETURN removed;
 END $$;
 
 -- `returned` is a JSON array of Returned, in seq order. Returns the seqs that were still held.
-CREATE OR REPLACE FUNCTION give_back(sub integer, returned json, floor bigint) RETURNS bigint[]
-LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION give_back(sub integer, returned json, floor bigint, lowest bigint)
+RETURNS bigint[] LANGUAGE plpgsql AS $$
 DECLARE
     seqs bigint[];
     keys bigint[];
 BEGIN
     WITH back AS MATERIALIZED (
-        SELECT r.*, CASE r.state WHEN 'ready' THEN next_seq() END AS turn
+        SELECT r.*, CASE WHEN r.state IN ('ready', 'due') THEN next_seq() END AS turn
         FROM json_to_recordset(returned) r(
             seq bigint, claim bigint, state delivery_state, wait float8, firm boolean,
             tried boolean, charged boolean, timed_out boolean, error text)
@@ -41,20 +42,21 @@ BEGIN
     )
     SELECT array_agg(c.seq), array_agg(c.key_hash) FILTER (WHERE c.state = 'behind')
     INTO seqs, keys FROM changed c;
-    PERFORM unpark(sub, keys, floor), wake_relays();
+    PERFORM unpark(sub, keys, floor, lowest), wake_relays();
     RETURN seqs;
 END $$;
 
 -- End a batch of the deliveries whose time is up. A relay ends those that it holds by itself.
--- Returns how many.
-CREATE OR REPLACE FUNCTION expire(admitted boolean, sub integer, floor bigint) RETURNS integer
-LANGUAGE plpgsql AS $$
+-- Nothing expires before `not_before`. Returns how many.
+CREATE OR REPLACE FUNCTION expire(
+    admitted boolean, sub integer, floor bigint, not_before timestamptz = '-infinity'
+) RETURNS integer LANGUAGE plpgsql AS $$
 DECLARE
     began boolean := begin_relay_work();
 BEGIN
     RETURN remove(sub, ARRAY(
         SELECT q.seq FROM queue q
-        WHERE q.subscription = sub AND q.expires_at <= now() AND q.claim IS NULL
+        WHERE q.subscription = sub AND q.expires_at BETWEEN not_before AND now() AND q.claim IS NULL
         ORDER BY q.expires_at LIMIT 2000 FOR UPDATE SKIP LOCKED), NULL, 'expired', floor);
 END $$;
 
@@ -85,7 +87,7 @@ BEGIN
         END IF;
         IF note.recovered THEN
             -- The outage was not these records' fault, so they need not sit out their backoff.
-            UPDATE queue q SET due = now() WHERE q.ctid = ANY (ARRAY(
+            UPDATE queue q SET due = now(), turn = next_seq() WHERE q.ctid = ANY (ARRAY(
                 SELECT r.ctid FROM queue r
                 WHERE r.subscription = sub AND r.state BETWEEN 'due' AND 'due'
                   AND r.topic = note.topic AND r.tenant = note.tenant
@@ -100,7 +102,7 @@ END $$;
 -- Returns, as JSON, how many rows were acknowledged and which were given back.
 CREATE OR REPLACE FUNCTION settle(
     admitted boolean, sub integer, me bigint, known_boot text, floor bigint,
-    done bigint[], finished bigint[], returned text, dropped text, notes text
+    done bigint[], finished bigint[], returned text, dropped text, notes text, lowest bigint = 0
 ) RETURNS text LANGUAGE plpgsql AS $$
 DECLARE
     began boolean := begin_relay_work();
@@ -113,34 +115,19 @@ BEGIN
         finished := '{}';
     END IF;
     IF returned <> '[]' THEN
-        given_back := give_back(sub, returned::json, floor);
+        given_back := give_back(sub, returned::json, floor, lowest);
     END IF;
     IF dropped <> '[]' THEN
-        PERFORM remove(sub, array_agg(d.seq), array_agg(d.claim), d.outcome, floor, d.reason)
+        PERFORM remove(sub, array_agg(d.seq), array_agg(d.claim), d.outcome, floor, d.reason,
+                       lowest => lowest)
         FROM json_to_recordset(dropped::json) d(seq bigint, claim bigint, outcome outcome, reason text)
         GROUP BY d.outcome, d.reason;
     END IF;
-    acknowledged := acknowledge(sub, done, finished, floor);
+    acknowledged := acknowledge(sub, done, finished, floor, lowest);
     IF notes <> '[]' THEN
         PERFORM note_flows(sub, me, notes::json);
     END IF;
     RETURN json_build_object('acknowledged', acknowledged, 'given_back', given_back);
 END $$;
 
--- Book `seconds` of the subscription's rate limit. Returns how long it is until they begin.
-CREATE OR REPLACE FUNCTION book_rate(admitted boolean, sub integer, seconds float8) RETURNS float8
-LANGUAGE plpgsql AS $$
-DECLARE
-    began boolean := begin_relay_work();
-    span interval := make_interval(secs => seconds);
-    ends timestamptz;
-BEGIN
-    INSERT INTO rest AS r (subscription, topic, tenant, until)
-    VALUES (sub, '', '', clock_timestamp() + span)
-    ON CONFLICT (subscription, topic, tenant)
-    DO UPDATE SET until = greatest(r.until, clock_timestamp()) + span
-    RETURNING r.until INTO ends;
-    RETURN date_part('epoch', ends - span - clock_timestamp());
-END $$;
-
-CALL pin_plans('{settle, expire, book_rate}', writing => true);
+CALL pin_plans('{settle, expire}', writing => true);

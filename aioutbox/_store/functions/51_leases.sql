@@ -42,8 +42,9 @@ END $$;
 
 -- Release the claims of relays that died, left, or were last heard of before a failover, and those
 -- of `me` below `next_token` that it does not `keep`: their answer was lost. True if some remain.
-CREATE OR REPLACE FUNCTION reap(me bigint, keep bigint[], next_token bigint) RETURNS boolean
-LANGUAGE plpgsql AS $$
+-- No claim is older than the transaction `oldest`.
+CREATE OR REPLACE FUNCTION reap(me bigint, keep bigint[], next_token bigint, oldest xid8)
+RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
     current_boot text := (SELECT * FROM incarnation());
     orphan record;
@@ -53,9 +54,10 @@ BEGIN
         SELECT c AS claim, r.on_trial,
                coalesce(r.expires_at <= now() AND r.boot = current_boot, false) AS died
         FROM claim c LEFT JOIN relay r ON r.id = c.relay
-        WHERE CASE c.relay WHEN me THEN c.token < next_token AND c.token <> ALL (keep)
-                   ELSE (r.expires_at > now() AND r.boot = current_boot) IS NOT TRUE END
-        ORDER BY c.token
+        WHERE c.xact >= oldest AND CASE c.relay
+            WHEN me THEN c.token < next_token AND c.token <> ALL (keep)
+            ELSE (r.expires_at > now() AND r.boot = current_boot) IS NOT TRUE END
+        ORDER BY c.xact
     LOOP
         PERFORM FROM claim c WHERE c.token = (orphan.claim).token FOR UPDATE SKIP LOCKED;
         IF FOUND AND release(orphan.claim, orphan.died, orphan.on_trial) THEN
@@ -78,7 +80,7 @@ DECLARE
 BEGIN
     SELECT * INTO me FROM json_to_record(beat::json) b(
         id bigint, name text, subscription text, wakeups text, lease float8, on_trial bigint,
-        keep bigint[], next_token bigint);
+        keep bigint[], next_token bigint, boot text, oldest xid8);
     PERFORM advance_sequence(false);
     sub := subscription_of_relay(me.id, me.subscription);
     IF NOT EXISTS (SELECT FROM boot) THEN
@@ -91,7 +93,10 @@ BEGIN
     ON CONFLICT (id) DO UPDATE
     SET subscription = excluded.subscription, boot = excluded.boot, seen_at = excluded.seen_at,
         expires_at = excluded.expires_at, wakeups = excluded.wakeups, on_trial = excluded.on_trial;
-    orphans := reap(me.id, me.keep, me.next_token);
+    IF (me.boot = (SELECT * FROM incarnation())) IS NOT TRUE THEN
+        me.oldest := '0';
+    END IF;
+    orphans := reap(me.id, me.keep, me.next_token, me.oldest);
 
     WITH forgotten AS (
         DELETE FROM relay r WHERE r.id = ANY (ARRAY(
@@ -107,6 +112,8 @@ BEGIN
     RETURN (
         SELECT json_build_object(
             'subscription', sub, 'boot', (SELECT * FROM incarnation()), 'orphans', orphans,
+            'oldest', least(pg_snapshot_xmin(pg_current_snapshot()), (
+                SELECT c.xact FROM claim c WHERE c.xact >= me.oldest ORDER BY c.xact LIMIT 1)),
             'top', last_drawn(), 'now', now(),
             'peers', count(*) FILTER (WHERE r.subscription = sub AND r.wakeups <> 'drain'),
             'next_expiry', date_part('epoch', min(r.expires_at) - clock_timestamp()))
@@ -120,7 +127,7 @@ BEGIN
     PERFORM begin_relay_work();
     DELETE FROM relay r WHERE r.id = me;
     DELETE FROM trouble t WHERE t.relay = me;
-    PERFORM reap(me, '{}', 9223372036854775807), pg_notify(channel(), 'poll');
+    PERFORM reap(me, '{}', 9223372036854775807, '0'), pg_notify(channel(), 'poll');
     -- If its subscription was removed, what it held is still to be ended.
     PERFORM abandon();
 END $$;

@@ -202,11 +202,19 @@ BEGIN
         )
         SELECT array_agg(u.id) INTO changed FROM updated u;
     WHEN 'requeue' THEN
+        -- A rest that has ended tells relays to probe a flow that is down, without their usual wait.
+        INSERT INTO rest (subscription, topic, tenant, until, turn)
+        SELECT f.*, now(), next_seq() FROM (
+            SELECT DISTINCT t.subscription, t.topic, t.tenant FROM log l, trouble t
+            WHERE l.id = ANY (ids) AND t.topic = l.topic COLLATE "C"
+              AND t.tenant = coalesce(l.tenant, '') COLLATE "C" AND t.subscription = ANY (subs)
+              AND t.kind = 'down') f
+        ON CONFLICT (subscription, topic, tenant) DO UPDATE SET turn = excluded.turn;
         -- A failed record starts its retries afresh; a retrying one is only brought forward.
         -- Neither goes before its deliver_at.
         WITH updated AS (
             UPDATE queue q
-            SET state = 'due', due = greatest(now(), q.ready_at), deaths = 0,
+            SET state = 'due', due = greatest(now(), q.ready_at), turn = next_seq(), deaths = 0,
                 attempts = CASE q.state WHEN 'failed' THEN 0 ELSE q.attempts END,
                 first_failed_at = CASE WHEN q.state <> 'failed' THEN q.first_failed_at END
             WHERE q.ctid = ANY (locked)

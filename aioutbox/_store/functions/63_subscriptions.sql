@@ -20,7 +20,7 @@ DECLARE
     old_pattern text := (SELECT * FROM takes(sub));
 BEGIN
     PERFORM regexp_match('', its_pattern);
-    UPDATE subscription s SET topics = its_topics, pattern = its_pattern, epoch = s.epoch + 1
+    UPDATE subscription s SET topics = its_topics, pattern = its_pattern
     WHERE s.id = sub AND s.topics IS DISTINCT FROM its_topics;
     IF FOUND THEN
         PERFORM open_backfill(sub, old_pattern, NULL);

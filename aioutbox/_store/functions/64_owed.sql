@@ -94,7 +94,7 @@ BEGIN
         )
         SELECT q.ctid FROM queue q
         WHERE q.ctid = ANY (claimed) AND q.seq > ((SELECT seqs FROM by_key) -> q.key_hash::text)::bigint);
-    UPDATE queue q SET state = 'due', due = now() + interval '1 s'
+    UPDATE queue q SET state = 'due', due = now() + interval '1 s', turn = next_seq()
     WHERE q.ctid = ANY (too_early) AND q.state::text <> 'behind';
     RETURN nullif(ARRAY(SELECT unnest(claimed) EXCEPT SELECT unnest(too_early)), '{}');
 END $$;
@@ -102,7 +102,7 @@ END $$;
 -- What put_off_for() has put off becomes due at once, even for a drain that began earlier.
 CREATE OR REPLACE FUNCTION bring_back(sub integer) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
-    UPDATE queue q SET due = 'epoch' WHERE q.ctid = ANY (ARRAY(
+    UPDATE queue q SET due = 'epoch', turn = next_seq() WHERE q.ctid = ANY (ARRAY(
         SELECT r.ctid FROM queue r
         WHERE r.subscription = sub AND r.state IN ('ready', 'due')
           AND r.due <= clock_timestamp() + interval '1 s' AND r.due > r.ready_at AND r.failed_at IS NULL

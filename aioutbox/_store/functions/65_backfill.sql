@@ -19,6 +19,8 @@ BEGIN
     SET began_at = coalesce(b.began_at, now()), since = least(b.since, history_since),
         had = array_remove(b.had, old_pattern) || old_pattern, waits_for = NULL
     WHERE b.subscription = sub;
+    -- Rows are about to appear below every relay's bounds.
+    UPDATE subscription s SET epoch = s.epoch + 1 WHERE s.id = sub;
     PERFORM wake_relays();
 END $$;
 

@@ -4,14 +4,11 @@
 SELECT * FROM {schema}.claim({schema}.admit({version}), $1, $2::text::bigint[]);
 
 -- name: park
-SELECT {schema}.park({schema}.admit({version}), $1, $2, $3);
+SELECT {schema}.park({schema}.admit({version}), $1, $2, $3, $4, $5, $6);
 
 -- name: settle
 SELECT {schema}.settle(
-    {schema}.admit({version}), $1, $2, $3, $4, $5::text::bigint[], $6, $7, $8, $9);
-
--- name: book_rate
-SELECT {schema}.book_rate({schema}.admit({version}), $1, $2);
+    {schema}.admit({version}), $1, $2, $3, $4, $5::text::bigint[], $6, $7, $8, $9, $10);
 
 -- name: lift_floor
 SELECT {schema}.lift_floor({schema}.admit({version}), $1, $2);
@@ -20,7 +17,7 @@ SELECT {schema}.lift_floor({schema}.admit({version}), $1, $2);
 SELECT {schema}.step_backfill({schema}.admit({version}), $1);
 
 -- name: expire
-SELECT {schema}.expire({schema}.admit({version}), $1, $2);
+SELECT {schema}.expire({schema}.admit({version}), $1, $2, $3::text::timestamptz);
 
 -- name: heartbeat
 SELECT {schema}.heartbeat({schema}.admit({version}), $1);

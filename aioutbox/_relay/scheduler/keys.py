@@ -60,9 +60,3 @@ class Keys:
         rows = [row for line in self._followers.values() for row in line or ()]
         self._followers = dict.fromkeys(self._followers)
         return rows
-
-    def slow(self, last_token: int) -> list[Row]:
-        """For each key that has one, a follower that came with that claim or an earlier one."""
-        return [
-            line[0] for line in self._followers.values() if line and line[0].claim <= last_token
-        ]

@@ -9,15 +9,16 @@ from typing import NamedTuple
 from aioutbox._store.rows import Dropped, Outcomes, Returned, Row
 
 MEMORY_BYTES = 64 * 1024 * 1024
-ROW_BYTES = 600
-"""What a row in hand takes besides its payload and headers."""
+# What a row in hand takes besides its payload and headers.
+_ROW_BYTES = 600
+_MOST_WITH_A_CLAIM = 100
 
 _claim_of = attrgetter("claim")
 _size_of = attrgetter("size")
 
 
 def bytes_of(rows: list[Row]) -> int:
-    return sum(map(_size_of, rows)) + ROW_BYTES * len(rows)
+    return sum(map(_size_of, rows)) + _ROW_BYTES * len(rows)
 
 
 class Acknowledged(NamedTuple):
@@ -43,62 +44,59 @@ class Batch(Outcomes):
     failures: list[FailedPublish] = field(default_factory=list)
     discards: list[tuple[Dropped, float, float]] = field(default_factory=list)
     """With when each call started and ended."""
+    claimed_at: dict[int, float] = field(default_factory=dict)
+    """When each of its rows' claims was sent."""
     returned_keys: set[int] = field(default_factory=set)
     frees_rows: bool = False
     """A row in `done` has been through trouble, so others may be parked behind it."""
+
+    @property
+    def can_go_with_claim(self) -> bool:
+        # Giving back locks other relays' rows, which a claim must not: see SQL's park().
+        return len(self) == len(self.done) <= _MOST_WITH_A_CLAIM
 
 
 @dataclass(slots=True)
 class _Claim:
     rows: int
-    at: float
+    sent_at: float
+    answered_at: float
 
 
 class Ledger:
     def __init__(self) -> None:
         self.open = Batch()
         self.settling: Batch | None = None
-        self.bytes = 0
         self.claims: dict[int, _Claim] = {}
         """By token, oldest first."""
+        self.bytes = 0
+        self.bytes_by_flow: Counter[tuple[str, str]] = Counter()
+        """Without the oversize row, which must not crowd out the flows that share its memory."""
+        self.oversize: Row | None = None
         # Tokens are unique among all relays, and count up.
         self.next_token = self.first_valid = secrets.randbits(62)
-        self._settled_during_claim: set[int] = set()
 
-    def begin_claim(self) -> int:
-        self._settled_during_claim = set()
-        self.next_token += 1
-        return self.next_token - 1
-
-    def add(self, rows: list[Row], claimed_at: float) -> None:
-        self.claims[rows[0].claim] = _Claim(len(rows), claimed_at)
-        self.bytes += bytes_of(rows)
-
-    def last_claim_before(self, moment: float) -> int | None:
-        return next((token for token, c in reversed(self.claims.items()) if c.at < moment), None)
+    def add(self, rows: list[Row], oversize: int | None, sent_at: float, now: float) -> None:
+        self.claims[rows[0].claim] = _Claim(len(rows), sent_at, now)
+        if oversize is not None:
+            self.oversize = next((row for row in rows if row.seq == oversize), None)
+        self._count_bytes(rows, 1)
 
     def give_back(self, returned: Returned) -> None:
         self.open.returned.append(returned)
         if returned.row.key_hash is not None:
             self.open.returned_keys.add(returned.row.key_hash)
 
-    def keys_in_doubt(self) -> set[int]:
-        """Keys of which a row was given back, though the latest claim may not have seen that.
-
-        That claim takes the row for one of ours, and so may bring the rows that follow it.
-        """
-        settling = self.settling.returned_keys if self.settling else ()
-        return self._settled_during_claim.union(self.open.returned_keys, settling)
-
     def begin_settle(self) -> Batch:
         """The same batch until `end_settle`, so that one whose answer is lost is sent again."""
         if self.settling is None:
             batch = self.settling = self.open
             self.open = Batch()
-            rows = Counter(map(_claim_of, batch.rows()))
-            for token, count in rows.items():
-                self.claims[token].rows -= count
-            batch.finished = [token for token in rows if not self.claims[token].rows]
+            for token, count in Counter(map(_claim_of, batch.rows())).items():
+                claim = self.claims[token]
+                claim.rows -= count
+                batch.claimed_at[token] = claim.sent_at
+                batch.finished += [] if claim.rows else [token]
         # A void claim is left to the heartbeat, which looks whether it still holds rows.
         self.settling.finished = [t for t in self.settling.finished if t >= self.first_valid]
         return self.settling
@@ -106,6 +104,15 @@ class Ledger:
     def end_settle(self) -> None:
         batch, self.settling = self.settling, None
         assert batch is not None
-        self._settled_during_claim |= batch.returned_keys
-        self.bytes -= bytes_of(batch.rows())
+        self._count_bytes(rows := batch.rows(), -1)
+        if self.oversize is not None and any(row is self.oversize for row in rows):
+            self.oversize = None
         self.claims = {token: claim for token, claim in self.claims.items() if claim.rows}
+        self.bytes_by_flow = +self.bytes_by_flow
+
+    def _count_bytes(self, rows: list[Row], sign: int) -> None:
+        self.bytes += sign * bytes_of(rows)
+        by_flow, oversize = self.bytes_by_flow, self.oversize
+        for row in rows:
+            if row is not oversize:
+                by_flow[row.topic, row.tenant] += sign * (row.size + _ROW_BYTES)

@@ -1,0 +1,127 @@
+"""The one loop that talks to the database about rows: settle, claim, park, expire, wait."""
+
+import asyncio
+from time import monotonic
+from typing import Protocol
+
+from aioutbox._relay.announce import announce
+from aioutbox._relay.lease import Lease
+from aioutbox._relay.pacing import Pacing, Round
+from aioutbox._relay.reporter import Reporter
+from aioutbox._relay.scheduler.ledger import Batch, bytes_of
+from aioutbox._relay.scheduler.scheduler import Scheduler
+from aioutbox._relay.waker import Waker
+from aioutbox._store.relay import RelayStore
+from aioutbox._store.rows import Claimed, Outcomes, Parking, Settled
+from aioutbox.events import Claimed as ClaimedEvent
+from aioutbox.events import Expired
+
+# After a claim of this many bytes, or of half a batch, more is likely to wait.
+_LARGE_CLAIM_BYTES = 4 * 1024 * 1024
+
+
+class Listener(Protocol):
+    def after_claim(self, answer: Claimed | None) -> None: ...
+
+    def after_settle(self, batch: Batch) -> None: ...
+
+
+class Loop:
+    def __init__(
+        self,
+        store: RelayStore,
+        scheduler: Scheduler,
+        lease: Lease,
+        waker: Waker,
+        pacing: Pacing,
+        reporter: Reporter,
+        listener: Listener,
+    ) -> None:
+        self._store = store
+        self._scheduler = scheduler
+        self._lease = lease
+        self._waker = waker
+        self._pacing = pacing
+        self._reporter = reporter
+        self._listener = listener
+
+    async def step(self) -> None:
+        """One round. If the settle fails nothing is claimed, since that would only repeat."""
+        scheduler, this_round = self._scheduler, self._pacing.begin()
+        if scheduler.has_outcomes and not (self._may_claim() and scheduler.outcomes_can_wait):
+            with self._reporter.watching("settle"):
+                async with self._waker.connected() as run:
+                    batch = scheduler.outcomes()
+                    settled = await self._store.settle(run, batch)
+            self._end_settle(batch, settled)
+            if not self._may_claim():
+                return
+            batch_along = None
+        elif not self._may_claim():
+            await self._pacing.wait_for_news()
+            return
+        else:
+            batch_along = scheduler.outcomes() if scheduler.has_outcomes else None
+        with self._reporter.watching("claim"):
+            await self._claim(this_round, batch_along)
+        await self._pacing.wait(this_round)
+
+    def _may_claim(self) -> bool:
+        return self._lease.is_held and not self._pacing.finished
+
+    async def _claim(self, this_round: Round, batch: Batch | None) -> None:
+        scheduler, store = self._scheduler, self._store
+        demand, were_waiting = scheduler.demand(monotonic()), scheduler.waiting_flows
+        try:
+            async with self._waker.connected() as run:
+                # Lifetimes count down from here, so the wait for a connection shortens none.
+                sent_at = monotonic()
+                answer, settled = await store.claim(run, demand, batch or Outcomes())
+        except BaseException:
+            scheduler.claim_failed()
+            self._lease.doubt()
+            self._listener.after_claim(None)
+            raise
+        parking = scheduler.claimed(demand, answer, sent_at, monotonic())
+        self._listener.after_claim(answer)
+        if batch is not None:
+            self._end_settle(batch, settled)
+        if answer.rows:
+            self._reporter.debug("Claimed %d records", len(answer.rows))
+            self._reporter.emit(ClaimedEvent(len(answer.rows)))
+        for lines in answer.more_lines:
+            await asyncio.sleep(0)
+            scheduler.found(lines, monotonic())
+
+        tidied = await self._tidy(answer, parking)
+        this_round.answer = answer
+        this_round.got_on = bool(
+            answer.rows_met or tidied or scheduler.waiting_flows < were_waiting
+        )
+        this_round.has_more = (
+            answer.stirred
+            or 2 * len(answer.rows) >= demand.rows
+            or bytes_of(answer.rows) >= _LARGE_CLAIM_BYTES
+            # The claim could serve nothing, but it found flows.
+            or (not any(demand.share_rows) and scheduler.waiting_flows > were_waiting)
+        )
+
+    async def _tidy(self, answer: Claimed, parking: Parking) -> bool:
+        """Park blocked rows and end expired ones. True if that changed anything."""
+        changed = False
+        if parking.old or parking.stuck or answer.has_rechecks:
+            async with self._waker.connected() as run:
+                changed = await self._store.park(run, parking)
+        if answer.expires_in <= 0:
+            async with self._waker.connected() as run:
+                if count := await self._store.expire(run):
+                    self._reporter.expired(Expired(count))
+                    changed = True
+        return changed
+
+    def _end_settle(self, batch: Batch, settled: Settled) -> None:
+        try:
+            announce(batch, settled, self._reporter)
+        finally:
+            self._scheduler.settled()
+            self._listener.after_settle(batch)

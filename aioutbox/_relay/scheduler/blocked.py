@@ -1,0 +1,37 @@
+"""What to do about rows that a claim found behind an earlier row of their key.
+
+A blocked row at the front of a line is in the way of the rows behind it. Parking takes it out of
+the line, but costs more than delivering it, and most such rows would be free in a moment. So:
+
+- A row behind a stuck one is parked at once.
+- A row that was only just written stays in line, and claims read past it.
+- Any other row is parked, but only so many a second. Meanwhile its flow is asked for little more
+  than it gets, which keeps flows that share keys in step.
+"""
+
+from collections.abc import Mapping
+from itertools import chain, islice, zip_longest
+from math import ceil, inf
+
+from aioutbox._relay.scheduler.flow import Flow
+from aioutbox._relay.scheduler.window import FIRST_WINDOW
+from aioutbox._store.rows import Blocked, Parking
+
+_PARKED_A_SECOND = 5000
+# A flow may read this many times what it got through, so one that is held back soon speeds up.
+_GROWTH = 1.25
+
+
+def deal_with_blocked(
+    blocked: Mapping[Flow, Blocked], leased: Mapping[Flow, int], since_last_claim: float
+) -> Parking:
+    for flow in leased:
+        flow.in_step, flow.look_past = inf, 0
+    by_turns = chain.from_iterable(zip_longest(*(rows.old for rows in blocked.values())))
+    allowed = ceil(_PARKED_A_SECOND * min(since_last_claim, 1))
+    old = set(islice(filter(None, by_turns), allowed))
+    for flow, rows in blocked.items():
+        passed = rows.young + len(rows.stuck) + len(old.intersection(rows.old))
+        flow.look_past = ceil(_GROWTH * passed)
+        flow.in_step = FIRST_WINDOW + _GROWTH * leased.get(flow, 0) if rows.old else inf
+    return Parking(sorted(old), [seq for rows in blocked.values() for seq in rows.stuck])

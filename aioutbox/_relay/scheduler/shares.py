@@ -1,0 +1,42 @@
+"""The one rule by which flows share anything scarce: slots for calls, and bytes of memory."""
+
+from collections import Counter
+from enum import IntEnum
+from math import ceil
+
+
+class Standing(IntEnum):
+    """How likely a flow is to give back what it takes, from best to worst."""
+
+    ANSWERING = 0
+    QUIET = 1
+    """Its last call succeeded, but not just now, so it may have begun to hang."""
+    DOUBTFUL = 2
+    """Untried, or refusing."""
+    HANGING = 3
+
+
+# Flows of a standing, together with all worse ones, may hold this much of the whole. So however
+# many flows hang, something is left for those that are known to be better.
+_PART = (1, 7 / 8, 1 / 2, 1 / 8)
+# A party may hold this many times what is still free, so it never takes the last of anything.
+_GREED = (4, 1 / 4, 1 / 4, 1 / 4)
+
+
+class Shares:
+    def __init__(self, size: int) -> None:
+        self._free = [ceil(size * part) for part in _PART]
+        self._held: Counter[tuple[object, Standing]] = Counter()
+
+    def free(self, standing: Standing) -> int:
+        return min(self._free[: standing + 1]) if standing else self._free[0]
+
+    def admits(self, party: object, standing: Standing) -> bool:
+        return self._held.get((party, standing), 0) < _GREED[standing] * self.free(standing)
+
+    def add(self, party: object, standing: Standing, amount: int) -> None:
+        """A negative amount gives back."""
+        for better in range(standing + 1):
+            self._free[better] -= amount
+        if held := self._held.pop((party, standing), 0) + amount:
+            self._held[party, standing] = held

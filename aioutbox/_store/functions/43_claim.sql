@@ -1,0 +1,182 @@
+-- The subscription's epoch. It raises if what the relay remembers of the database no longer holds.
+CREATE OR REPLACE FUNCTION epoch_for(who claimant, mark bookmark, top bigint) RETURNS integer
+LANGUAGE plpgsql AS $$
+DECLARE
+    epoch integer := (SELECT s.epoch FROM subscription s
+                      WHERE s.id = who.subscription AND who.boot = (SELECT * FROM incarnation()));
+BEGIN
+    IF epoch IS NULL OR top + 1 < mark.since THEN
+        RAISE 'PostgreSQL has restarted or failed over, or the outbox was changed.' USING ERRCODE = 'AO010';
+    END IF;
+    RETURN epoch;
+END $$;
+
+-- Move the bookmark on, and say which lines to serve. `stirred` means that another claim may find
+-- more. Stepping reads no times, so after it the next due time and expiry are looked up afresh.
+CREATE OR REPLACE FUNCTION find_lines(
+    who claimant, want demand, INOUT mark bookmark, epoch integer, top bigint,
+    OUT lines flow_line[], OUT stirred boolean
+) LANGUAGE plpgsql AS $$
+DECLARE
+    sub integer := who.subscription;
+    due_by timestamptz := coalesce(who.due_by, now());
+    afresh boolean := epoch IS DISTINCT FROM mark.epoch;
+    stepping boolean := afresh OR top - mark.since > want.many;
+    step record;
+BEGIN
+    stirred := false;
+    IF stepping THEN
+        mark.due := '-infinity';
+        mark.expiry := '-infinity';
+    END IF;
+    IF afresh THEN
+        mark.epoch := epoch;
+        mark.lowest := 0;
+    END IF;
+    IF mark.due <= due_by THEN
+        step := promote(sub, due_by, mark.due);
+        mark.due := step.next;
+        stirred := step.promoted;
+    END IF;
+    IF stepping THEN
+        lines := step_through_lines(sub, CASE WHEN afresh THEN 0 ELSE mark.since END);
+    ELSE
+        step := read_new_rows(sub, mark.since);
+        lines := step.lines;
+        stirred := stirred OR (step.due <= due_by) IS TRUE;
+        mark.due := least(mark.due, step.due);
+        mark.expiry := least(mark.expiry, step.expiry);
+    END IF;
+    lines := lines_to_serve(who, want, lines);
+    IF mark.expiry <= now() THEN
+        mark.expiry := next_expiry(sub, mark.expiry);
+    END IF;
+    IF mark.expiry <= now() AND lines <> '{}' THEN
+        step := past_expired(sub, lines);
+        lines := step.lines;
+        stirred := stirred OR step.more;
+    END IF;
+END $$;
+
+-- Find lines, lock rows, add their parked followers, keep to the budgets, check key order, lease.
+-- It never waits for a row, and locks none that a relay holds. `request` is a claim_request as JSON.
+-- The last row holds only the report. A few acknowledged rows can be settled on the way, which saves
+-- a light load half its statements.
+CREATE OR REPLACE FUNCTION claim(admitted boolean, request text, done bigint[])
+RETURNS TABLE (
+    seq bigint, claim bigint, topic text, tenant text, key_hash bigint, payload bytea, size integer,
+    fresh boolean, attempts integer, timeouts smallint, deaths smallint, age float8,
+    failing_for float8, expires_in float8, id bytea, key text, headers text, content_type text,
+    created_at float8, replay integer, report text
+) LANGUAGE plpgsql AS $$
+#variable_conflict use_column
+DECLARE
+    ask claim_request := json_populate_record(NULL::claim_request, request::json);
+    who claimant := ask.who;
+    want demand := ask.want;
+    mark bookmark := ask.mark;
+    sub integer := who.subscription;
+    is_limited boolean := coalesce(who.rate, who.tenant_rate) IS NOT NULL;
+    -- The setting drops a client that stops reading the answer while its rows are locked.
+    began boolean := begin_relay_work()
+        AND set_config('tcp_user_timeout', who.patience, true) IS NOT NULL;
+    -- In this order: a transaction with a later id than ours draws only turns above top.
+    top bigint := last_drawn();
+    own_id xid8 := pg_current_xact_id();
+    seen pg_snapshot := pg_current_snapshot();
+    epoch integer := epoch_for(who, mark, top);
+    moment float8 := date_part('epoch', now());
+    settled integer := 0;
+    news record;
+    step record;
+    locked tid[];
+    shares integer[];
+    bytes bigint;
+    has_keys boolean;
+    oversize bigint;
+    blocked json;
+BEGIN
+    mark.since := unseen_from(mark, seen);
+    mark.floor := least(mark.floor, mark.since);
+    mark.lowest := least(mark.lowest, mark.since);
+    IF done <> '{}' THEN
+        settled := acknowledge(sub, done, ask.finished, mark.floor, mark.lowest);
+    END IF;
+    news := find_lines(who, want, mark, epoch, top);
+    mark := news.mark;
+
+    IF news.lines <> '{}' THEN
+        step := lock_rows(who, want, news.lines);
+        locked := step.locked;
+        shares := step.shares;
+    END IF;
+    IF locked IS NOT NULL THEN
+        SELECT sum(q.size), bool_or(q.key_hash IS NOT NULL) INTO bytes, has_keys
+        FROM queue q WHERE q.ctid = ANY (locked);
+    END IF;
+    IF has_keys THEN
+        step := lock_followers(who, want, locked, mark.lowest);
+        locked := locked || step.followers;
+        bytes := bytes + step.bytes;
+    END IF;
+    IF bytes > ANY (want.share_bytes || want.bytes || 8 * 1024 * 1024::bigint) THEN
+        step := within_memory(want, locked, shares);
+        locked := step.locked;
+        oversize := step.oversize;
+    END IF;
+    IF is_limited AND locked IS NOT NULL THEN
+        locked := within_rates(who, locked);
+    END IF;
+    IF has_keys AND locked IS NOT NULL THEN
+        step := in_key_order(who, want, mark, locked, top);
+        mark := step.mark;
+        locked := step.locked;
+        blocked := step.blocked;
+    END IF;
+    IF is_limited AND locked IS NOT NULL THEN
+        PERFORM advance_clocks(who, locked);
+    END IF;
+
+    IF locked IS NOT NULL THEN
+        RETURN QUERY
+        WITH leased AS (
+            UPDATE queue q SET claim = want.token WHERE q.ctid = ANY (locked)
+            RETURNING q.seq, q.id, q.topic, q.tenant, q.key_hash, q.size, q.state, q.attempts,
+                      q.timeouts, q.deaths, q.replay, q.ready_at, q.first_failed_at, q.expires_at
+        ), noted AS (
+            INSERT INTO claim (token, relay, subscription, seqs)
+            VALUES (want.token, who.relay, sub, ARRAY(SELECT q.seq FROM leased q))
+        )
+        SELECT q.seq, want.token, q.topic, q.tenant, q.key_hash, l.payload, q.size,
+               q.state = 'fresh', q.attempts, q.timeouts, q.deaths,
+               moment - date_part('epoch', q.ready_at),
+               moment - date_part('epoch', q.first_failed_at),
+               date_part('epoch', q.expires_at) - moment, uuid_send(q.id), l.key,
+               l.headers::text, l.content_type, date_part('epoch', l.created_at), q.replay,
+               NULL::text
+        FROM leased q LEFT JOIN LATERAL (SELECT * FROM log WHERE log.id = q.id OFFSET 0) l ON true;
+    END IF;
+
+    IF last_drawn() > coalesce(pg_sequence_last_value('seen_seq'), 0) THEN
+        PERFORM note_seen();
+    END IF;
+    report := json_build_object(
+        'lines', describe_lines(who, news.lines), 'stirred', news.stirred, 'settled', settled,
+        'blocked', blocked, 'oversize', oversize,
+        'paces', CASE WHEN is_limited THEN describe_clocks(who, news.lines) END,
+        'rests', (SELECT json_agg(json_build_array(
+                      r.topic, r.tenant, date_part('epoch', r.until - clock_timestamp())))
+                  FROM rest r WHERE r.subscription = sub AND r.turn >= mark.since),
+        'backfilling', (SELECT b.began_at IS NOT NULL FROM backfill b WHERE b.subscription = sub),
+        'due_in', date_part('epoch', mark.due - clock_timestamp()),
+        'expires_in', date_part('epoch', mark.expiry) - moment,
+        'bookmark', json_build_object(
+            'top', top, 'own_id', own_id, 'snapshot', seen, 'epoch', mark.epoch, 'floor', mark.floor,
+            'lowest', mark.lowest, 'due', mark.due, 'expiry', mark.expiry,
+            'recheck', (SELECT r.turn FROM recheck r
+                        WHERE r.subscription = sub AND r.turn >= least(mark.recheck, mark.since)
+                        ORDER BY r.turn LIMIT 1)));
+    RETURN NEXT;
+END $$;
+
+CALL pin_plans('{claim}', writing => true);
