@@ -23,7 +23,7 @@ def timeouts(events):
 
 @pytest.fixture
 def short_default_timeout(monkeypatch):
-    monkeypatch.setattr("aioutbox._relay.flows.DEFAULT_PUBLISH_TIMEOUT", 0.05)
+    monkeypatch.setattr("aioutbox._relay.scheduler.flows.DEFAULT_PUBLISH_TIMEOUT", 0.05)
 
 
 async def test_a_tenants_record_does_not_wait_for_anothers_backlog(app):

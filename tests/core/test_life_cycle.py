@@ -10,7 +10,7 @@ import asyncpg
 import pytest
 
 from aioutbox import DatabaseUnavailableError, Record, Status
-from aioutbox._relay.claimer import Claimer
+from aioutbox._relay.loop import Loop
 from aioutbox._relay.publisher import Publisher
 from aioutbox.events import Delivered, Trouble
 from tests.support.harness import hang, numbered
@@ -194,7 +194,7 @@ async def test_a_claim_loop_that_raises_is_reported_and_goes_on(app, monkeypatch
 
     await app.write(Record("t", 1))
     with monkeypatch.context() as patch:
-        patch.setattr(Claimer, "_claim", broken)
+        patch.setattr(Loop, "_claim", broken)
         outbox = await app.start()
         await app.events.seen(Trouble, 3)
         assert not outbox.health().ok
