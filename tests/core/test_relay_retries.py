@@ -154,7 +154,7 @@ async def test_a_publish_that_outlives_one_cancellation_gets_another(app):
 
 async def test_records_that_hang_do_not_shrink_the_window_of_a_quick_broker(app):
     await app.start(publish_timeout=1, retry=RetryPolicy(delay=60))
-    in_flight = await app.open_window(100)
+    in_flight = await app.open_window(60)
     app.broker.script = lambda call: hang() if call.value < 30 else asyncio.sleep(0)
     await app.write(*numbered(31))
     await app.events.seen(Retrying, 30)

@@ -60,15 +60,18 @@ class Planner:
 
     def _offer(self, lane: Lane, demand: Demand, memory: Shares, now: float) -> None:
         link, standing = lane.link, lane.standing
-        startable = (link.free_slots(standing) + 1) * link.broker.max_batch
-        hand = startable
+        free_slots = link.free_slots(standing)
+        hand = startable = (free_slots + 1) * link.broker.max_batch
         if standing is not Standing.HANGING:
             hand += min(link.started.at(self._claims), 2 * self._batch_size)
         held: Counter[object] = Counter()
         for flow in lane.to_start.members:
             held[flow.party] += len(flow.first_rows)
+        # The rows of a party that has all the calls it may have are in nobody's way.
+        capped = {f.party for f in lane.to_start.members if free_slots > 0 and not link.admits(f)}
+        spare = hand - sum(rows for party, rows in held.items() if party not in capped)
         # A party may have its equal part of the hand, even if others have filled that.
-        spare, part = hand - held.total(), hand // len(lane.to_claim.parties)
+        part = hand // len(lane.to_claim.parties)
         total = _within_rate(min(max(spare, part), self._batch_size), self._rate)
         if total <= 0:
             return
@@ -77,7 +80,8 @@ class Planner:
         rooms: dict[Flow, int] = {}
         expected: Counter[object] = Counter()
         for flow in offered:
-            if (spare > 0 or held[flow.party] < part) and memory.admits(flow.party, standing):
+            may_hold_more = held[flow.party] < part or (spare > 0 and flow.party not in capped)
+            if may_hold_more and memory.admits(flow.party, standing):
                 rooms[flow] = self._room_of(flow, startable)
                 expected[flow.party] += min(rooms[flow], 1 + flow.started.at(self._claims))
         level = max(_water_level(list(expected.values()), total), FIRST_WINDOW)
