@@ -1,14 +1,15 @@
 """A relay's statements, one at a time and under a test's control."""
 
 import json
-from itertools import count, islice
+from itertools import chain, count, islice
 
 from aioutbox._store.relay import RelayStore
-from aioutbox._store.rows import Demand, Outcomes
+from aioutbox._store.rows import Claimant, Demand, Outcomes, Parking
 from aioutbox._store.sql import statement
 from aioutbox._topics import for_postgresql
 
 LEASE = 10**6
+MEMORY = 2**23
 _tokens = count(1)
 
 
@@ -37,7 +38,8 @@ class ManualRelay:
 
     def __init__(self, connection):
         self.connection = connection
-        self.store = RelayStore("manual", "default", LEASE, 100_000, draining=False)
+        limits = Claimant(rate=None, tenant_rate=None, burst=0, grace=0)
+        self.store = RelayStore("manual", "default", LEASE, limits, draining=False)
         self.run = runner(connection)
         self.held = []
         self.last = None
@@ -54,29 +56,32 @@ class ManualRelay:
         """Equal shares of the first so many lines in turn, but for those of `resting` topics."""
         quota = want // flows
         waiting = (line for line in self._lines.values() if line.topic not in resting)
-        lines = [line._replace(quota=quota) for line in islice(waiting, flows)]
+        lines = [line._replace(quota=quota, share=1) for line in islice(waiting, flows)]
         demand = Demand(
             next(_tokens),
             live=list({row.claim for row in self.held}),
-            bytes=2**23,
+            bytes=MEMORY,
+            known_flows=len(self._lines),
             rows=want,
             lines=lines,
             quota_of_new=0 if self._lines else quota,
             followers=want,
         )
-        self.last, _ = await self.store.claim(self.run, demand, len(self._lines), Outcomes())
+        demand.add_share(want, MEMORY)
+        self.last, _ = await self.store.claim(self.run, demand, Outcomes())
         for line in lines:
             del self._lines[line[:3]]
-        for line in self.last.lines:
+        for line in chain(self.last.lines, *self.last.more_lines):
             known = self._lines.get(line[:3], line)
             self._lines[line[:3]] = line._replace(first=min(line.first, known.first))
         self.held += self.last.rows
         return self.last.rows
 
     async def park(self):
-        """What the last claim found blocked, or ahead of its key."""
-        early = [seq for *_, seq in self.last.early]
-        return await self.store.park(self.run, [*self.last.blocked, *early])
+        """All that the last claim found blocked. With no grace, none of it counts as young."""
+        old = [seq for flow in self.last.blocked for seq in flow.old]
+        stuck = [seq for flow in self.last.blocked for seq in flow.stuck]
+        return await self.store.park(self.run, Parking(old, stuck))
 
     async def claim_all(self):
         """Claim and park until that finds nothing more."""

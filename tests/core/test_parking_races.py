@@ -38,7 +38,7 @@ async def rivals(app):
     await holder.claim()
     await app.write(Record("t", "B", key="k"))
     assert await other.claim() == []
-    assert len(other.last.blocked) == 1
+    assert other.last.rows_met == 1
     return holder, other
 
 
@@ -60,10 +60,10 @@ async def test_what_is_parked_behind_a_row_that_is_being_removed_is_checked_agai
         assert await other.park()
         # It neither waits for the lock nor forgets the key.
         assert await other.claim_all() == []
-        assert other.last.locked_out
+        assert other.last.has_rechecks
     # Any relay will do, since the one that parked it may have died.
     assert payloads(await holder.claim_all()) == [b"B"]
-    assert not holder.last.locked_out
+    assert not holder.last.has_rechecks
 
 
 async def test_a_row_whose_blocker_went_since_the_claim_is_not_left_parked(app, rivals):

@@ -164,5 +164,5 @@ async def test_a_row_that_the_gates_holder_unparks_wakes_the_others(app):
     await app.start(iteration_rate=600)
     await app.events.asleep()
     await asyncio.sleep(0.3)
-    await holder.store.claim(holder.run, Demand(0, [], 0), 0, Outcomes([first]))
+    await holder.store.claim(holder.run, Demand(0, rows=0, bytes=0), Outcomes([first]))
     await app.events.delivered(1, within=5)
