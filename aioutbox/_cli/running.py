@@ -31,6 +31,7 @@ _AS_GIVEN = (
     "batch_size",
     "concurrency",
     "rate_limit",
+    "tenant_rate_limit",
     "migrate",
     "debug",
     "one_broker",
@@ -92,6 +93,9 @@ def run(
     concurrency: Annotated[int | None, _tuning("CONCURRENCY", "Publishes in flight.", "N")] = None,
     rate_limit: Annotated[
         float | None, _tuning("RATE_LIMIT", "Records a second, across all relays.", "N")
+    ] = None,
+    tenant_rate_limit: Annotated[
+        float | None, _tuning("TENANT_RATE_LIMIT", "Records a second for each tenant.", "N")
     ] = None,
     listen_database: Annotated[
         str | None, _tuning("LISTEN_DATABASE", "A direct URL for wake-ups, past a pooler.", "URL")

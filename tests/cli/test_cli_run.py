@@ -165,3 +165,12 @@ async def test_a_rate_limit_holds_records_back(app, cli, spawn):
     await relay.line_with("published")
     assert await relay.end(signal.SIGTERM) == 0
     assert len(await app.admin.list(status="done")) == 1
+
+
+async def test_a_tenant_rate_limit_holds_each_tenants_records_back(app, cli, spawn):
+    await app.write(*(Record("t", n, tenant=tenant) for n in range(10) for tenant in "ab"))
+    relay = await spawn("run", "--broker", BROKER, "--tenant-rate-limit", "0.01")
+    for _ in range(2):
+        await relay.line_with("published")
+    assert await relay.end(signal.SIGTERM) == 0
+    assert sorted(done.tenant for done in await app.admin.list(status="done")) == ["a", "b"]
