@@ -28,6 +28,8 @@ class _Worker:
     task: asyncio.Task[Any] | None = None
     call: Call | None = None
     timeout: asyncio.Timeout | None = None
+    overdue: asyncio.Timeout | None = None
+    """Its timeout, if that had expired at the last look."""
 
 
 class Publisher:
@@ -205,14 +207,15 @@ class Publisher:
         self._after_slice()
 
     def _cancel_stubborn_calls(self) -> None:
+        """It takes two looks, because on a blocked event loop a call has had no chance to end."""
         self._watch = None
-        overdue = self._loop.time() - _CANCEL_AGAIN
         for worker in self._workers:
-            if worker.task and worker.timeout and (worker.timeout.when() or 0) < overdue:
+            if worker.task and worker.timeout and worker.timeout is worker.overdue:
                 # The count stays as it was, so the timeout takes this cancellation for its own.
                 worker.task.cancel()
                 worker.task.uncancel()
                 self._reporter.mishap("a publish", "it ignores cancellation")
+            worker.overdue = worker.timeout if worker.timeout and worker.timeout.expired() else None
         self._keep_watch()
 
     def _keep_watch(self) -> None:
