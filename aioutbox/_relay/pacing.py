@@ -132,8 +132,8 @@ class DrainPacing(Pacing):
             return
         if scheduler.holds_rows:
             await self._waker.work.wait_up_to(_LONGEST_POLL)
-        elif scheduler.is_paced(now := monotonic()):
-            await self._waker.work.wait_up_to(scheduler.next_rest_end(now) - now)
+        elif scheduler.is_paced(last.began):
+            await self._waker.work.wait_up_to(scheduler.next_rest_end(last.began) - monotonic())
         elif answer.blocked:
             await asyncio.sleep(_GAP)
         elif not (last.got_on or last.held_rows or lines_moved or await self._more_may_come(last)):

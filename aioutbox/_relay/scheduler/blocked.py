@@ -5,8 +5,9 @@ the line, but costs more than delivering it, and most such rows would be free in
 
 - A row behind a stuck one is parked at once.
 - A row that was only just written stays in line, and claims read past it.
-- Any other row is parked, but only so many a second. Meanwhile its flow is asked for little more
-  than it gets, which keeps flows that share keys in step.
+- Other rows are parked a few at a time. Meanwhile their flow is asked for little more than it
+  gets, which keeps flows that share keys in step. A relay that is working flat out has no time
+  to spare, so it parks them only in flows that got nothing.
 """
 
 from collections.abc import Mapping
@@ -17,19 +18,19 @@ from aioutbox._relay.scheduler.flow import Flow
 from aioutbox._relay.scheduler.window import FIRST_WINDOW
 from aioutbox._store.rows import Blocked, Parking
 
-_PARKED_A_SECOND = 5000
+_PARKED_A_CLAIM = 32
 # A flow may read this many times what it got through, so one that is held back soon speeds up.
 _GROWTH = 1.25
 
 
 def deal_with_blocked(
-    blocked: Mapping[Flow, Blocked], leased: Mapping[Flow, int], since_last_claim: float
+    blocked: Mapping[Flow, Blocked], leased: Mapping[Flow, int], is_flat_out: bool
 ) -> Parking:
     for flow in leased:
         flow.in_step, flow.look_past = inf, 0
-    by_turns = chain.from_iterable(zip_longest(*(rows.old for rows in blocked.values())))
-    allowed = ceil(_PARKED_A_SECOND * min(since_last_claim, 1))
-    old = set(islice(filter(None, by_turns), allowed))
+    by_flow = (rows.old for flow, rows in blocked.items() if not (is_flat_out and flow in leased))
+    by_turns = filter(None, chain.from_iterable(zip_longest(*by_flow)))
+    old = set(islice(by_turns, _PARKED_A_CLAIM))
     for flow, rows in blocked.items():
         passed = rows.young + len(rows.stuck) + len(old.intersection(rows.old))
         flow.look_past = ceil(_GROWTH * passed)

@@ -64,7 +64,8 @@ class Hand:
         self._on_trial = False
         for row in given_back:
             self._give_back(self._keys.drop(row), "behind", now)
-        for each in self._line_up(self._keys.after(ended)) | {flow}:
+        followers = self._keys.after(ended)
+        for each in (flow, *self._line_up(followers)) if followers else (flow,):
             # Most calls change nothing about where their flow belongs.
             if each.lane.standing or each not in each.lane.to_start.members:
                 self._flows.file(each, now)
@@ -98,14 +99,21 @@ class Hand:
         return flows
 
     def _next_flow(self, lane: Lane, now: float) -> Flow | None:
-        link = lane.link
-        while link.free_slots(lane.standing) > 0 and (flow := lane.to_start.first(link.admits)):
+        """The first in line that may start a call. A party that may not loses its turn."""
+        line, refused = lane.to_start, 0
+        while refused < len(line.parties):
+            flow = line.first()
             if flow.breaker.rest_until > now:
                 self.shed(flow, now)
-            elif flow.breaker.standing(now) is lane.standing:
-                return flow
-            else:
+            elif flow.breaker.standing(now) is not lane.standing:
                 self._flows.file(flow, now)
+            elif lane.link.admits(flow):
+                return flow
+            elif lane.link.free_slots(lane.standing) <= 0:
+                break
+            else:
+                line.send_to_back(flow)
+                refused += 1
         return None
 
     def _next_trial(self, now: float) -> Call | None:

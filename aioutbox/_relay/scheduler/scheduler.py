@@ -64,7 +64,6 @@ class Scheduler:
         self._keeps_timings = keeps_timings
         self._lease_until = -inf
         self._paced_until = -inf
-        self._last_claim_at = -inf
         self._claim_under_way: int | None = None
 
     @property
@@ -198,8 +197,7 @@ class Scheduler:
 
         was_cut_short = "" in answer.paces or answer.rows_met >= demand.rows
         self._planner.rotate({*leased, *blocked}, was_cut_short)
-        since_last_claim, self._last_claim_at = now - self._last_claim_at, now
-        return deal_with_blocked(blocked, leased, since_last_claim)
+        return deal_with_blocked(blocked, leased, is_flat_out=4 * len(answer.rows) >= demand.rows)
 
     def found(self, lines: Iterable[Line], now: float) -> None:
         """Take some of a claim's `more_lines`."""

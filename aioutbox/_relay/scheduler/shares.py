@@ -1,6 +1,5 @@
 """The one rule by which flows share anything scarce: slots for calls, and bytes of memory."""
 
-from collections import Counter
 from enum import IntEnum
 from math import ceil
 
@@ -21,22 +20,23 @@ class Standing(IntEnum):
 _PART = (1, 7 / 8, 1 / 2, 1 / 8)
 # A party may hold this many times what is still free, so it never takes the last of anything.
 _GREED = (4, 1 / 4, 1 / 4, 1 / 4)
+_THIS_AND_BETTER = [tuple(range(standing + 1)) for standing in Standing]
 
 
 class Shares:
     def __init__(self, size: int) -> None:
         self._free = [ceil(size * part) for part in _PART]
-        self._held: Counter[tuple[object, Standing]] = Counter()
+        self._held: list[dict[object, int]] = [{} for _ in Standing]
 
     def free(self, standing: Standing) -> int:
         return min(self._free[: standing + 1]) if standing else self._free[0]
 
     def admits(self, party: object, standing: Standing) -> bool:
-        return self._held.get((party, standing), 0) < _GREED[standing] * self.free(standing)
+        return self._held[standing].get(party, 0) < _GREED[standing] * self.free(standing)
 
     def add(self, party: object, standing: Standing, amount: int) -> None:
         """A negative amount gives back."""
-        for better in range(standing + 1):
+        for better in _THIS_AND_BETTER[standing]:
             self._free[better] -= amount
-        if held := self._held.pop((party, standing), 0) + amount:
-            self._held[party, standing] = held
+        if held := self._held[standing].pop(party, 0) + amount:
+            self._held[standing][party] = held

@@ -1,7 +1,7 @@
 """Who goes next: parties take turns, and within a party its flows do."""
 
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import islice
 from typing import Generic, Protocol, TypeVar
 
@@ -38,14 +38,8 @@ class Turns(Generic[Member]):
                 party.remove(member)
                 party.append(member)
 
-    def first(self, admits: Callable[[Member], bool]) -> Member | None:
-        """A party that is not admitted loses its turn."""
-        for _ in range(len(self.parties)):
-            member = next(iter(self.parties.values()))[0]
-            if admits(member):
-                return member
-            self.parties.move_to_end(member.party)
-        return None
+    def first(self) -> Member:
+        return next(iter(self.parties.values()))[0]
 
     def in_order(self, most_parties: int) -> Iterator[Member]:
         """Each party's first member, then each party's second, and so on."""
