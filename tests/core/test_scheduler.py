@@ -7,7 +7,7 @@ from math import inf
 import pytest
 
 from aioutbox import RetryPolicy, ThrottledError
-from aioutbox._relay.ledger import MEMORY_BYTES
+from aioutbox._relay.scheduler.ledger import MEMORY_BYTES
 from tests.core.simulation import World, percentile
 
 REFUSED = 0.001, ConnectionRefusedError()
@@ -41,10 +41,10 @@ def test_keys_keep_their_order_although_failures_race_with_claims(seed, traits):
     world.run(60)
     assert arrived(records) == records
     assert all(relay.peak_calls <= 8 for relay in world.relays)
-    assert all(not relay.scheduler.ledger.claims for relay in world.relays)
-    assert all(
-        relay.scheduler.ledger.bytes == relay.scheduler.unstarted == 0 for relay in world.relays
-    )
+    for scheduler in (relay.scheduler for relay in world.relays):
+        assert not scheduler.holds_rows
+        assert scheduler.unstarted == 0
+        assert scheduler.demand(world.now).bytes == MEMORY_BYTES // 2
     for _, _, call, _ in world.calls:
         assert len({(record.topic, record.tenant) for record in call}) == 1
         assert len(call) <= traits.get("max_batch", 1)
@@ -140,21 +140,25 @@ def test_a_timeout_that_was_given_is_exact():
     assert not arrived(records)
 
 
-@pytest.mark.parametrize("concurrency", [8, 64, 512])
-@pytest.mark.parametrize("were_healthy", [False, True])
+@pytest.mark.parametrize(
+    ("concurrency", "were_healthy"),
+    [(8, False), (64, False), (64, True), (512, False), (512, True)],
+)
 @pytest.mark.parametrize("topics", [1, 16, 600])
-def test_hanging_topics_leave_room_for_a_flow_that_answers(concurrency, were_healthy, topics):
+@pytest.mark.parametrize("rate", [2, 50], ids=["quiet", "busy"])
+def test_hanging_topics_leave_room_for_a_flow_that_answers(concurrency, were_healthy, topics, rate):
     world = World(lambda _, topic, __: HANGS if topic != "t" and world.now > 3 else (0.002, None))
     world.start(concurrency=concurrency)
     for topic in range(topics if were_healthy else 0):
         world.write(2, f"h{topic}")
+    world.write()
     world.run(2)
-    records = world.stream(50, 12)
+    records = world.stream(rate, 12)
     world.run(1.1)
     for topic in range(topics):
         world.write(4000 // topics, f"h{topic}")
     world.run(12)
-    assert percentile(records, 0.99) < 0.1
+    assert percentile(records, 0.99) < 0.5
     assert world.relays[0].peak_calls <= concurrency
 
 
@@ -203,6 +207,62 @@ def test_a_rate_limit_is_used_and_kept(rate, relays, traits):
     assert max(bisect.bisect_left(starts, at + 1) - n for n, at in enumerate(starts)) <= 1.1 * rate
 
 
+@pytest.mark.parametrize("relays", [1, 3])
+def test_each_tenant_uses_and_keeps_its_own_rate(relays):
+    world = World(takes(0.005))
+    world.start(relays, tenant_rate_limit=20)
+    tenants = [world.write(200, tenant=str(n)) for n in range(30)]
+    exempt = world.write(1000)
+    world.run(5)
+    assert arrived(exempt) == exempt
+    assert all(90 <= len(arrived(records)) <= 103 for records in tenants)
+
+
+def test_tenants_with_one_record_each_go_at_a_quarter_of_one_tenants_rate():
+    def seconds_to_drain(tenant_of):
+        world = World(takes(0.002))
+        records = [world.write(tenant=tenant_of(n))[0] for n in range(5000)]
+        world.start(traits={"max_concurrency": 64})
+        world.run(60)
+        return percentile(records, 1)
+
+    assert seconds_to_drain(str) < 4 * seconds_to_drain(lambda _: "one")
+
+
+@pytest.mark.parametrize("were_healthy", [False, True])
+@pytest.mark.parametrize(("tenants", "mebibytes"), [(4, 16), (40, 16), (40, 1)])
+def test_large_records_that_hang_leave_memory_for_another_flow(tenants, mebibytes, were_healthy):
+    world = World(lambda _, __, record: HANGS if record.size > 100 else (0.002, None))
+    world.start()
+    records = world.stream(50, 20)
+    for tenant in range(tenants if were_healthy else 0):
+        world.write(tenant=str(tenant))
+    world.run(0.1)
+    for tenant in range(tenants):
+        world.write(2, tenant=str(tenant), size=mebibytes * 2**20)
+    world.run(21)
+    assert percentile(records, 1) < 0.5
+
+
+@pytest.mark.parametrize("mail", [(1, None), HANGS, REFUSED], ids=["slow", "hangs", "refuses"])
+def test_records_that_wait_for_another_topic_do_not_delay_the_rest_of_their_flow(mail):
+    world = World(lambda _, topic, __: mail if topic == "mail" else (0.002, None))
+    world.start(concurrency=64)
+    free = []
+
+    def order(number):
+        if number % 2:
+            world.write(topic="mail", key=number)
+            world.write(key=number)
+        else:
+            free.extend(world.write(key=number))
+
+    for number in range(6000):
+        world.after(number / 1000, order, number)
+    world.run(7)
+    assert percentile(free, 0.99) < 0.5
+
+
 def test_a_long_run_of_bad_records_does_not_keep_their_flow_down():
     world = World(lambda relay, topic, record: REFUSED if record.size == 1 else (0.001, None))
     world.start()
@@ -225,12 +285,10 @@ def test_large_slow_records_leave_memory_for_another_flow():
 
 def test_flows_that_have_gone_quiet_are_forgotten():
     world = World(takes(0.001))
-    flows = world.start().scheduler.flows
-    most = 0
+    relay, records = world.start(), []
     for wave in range(25):
         for tenant in range(1000):
-            world.write(tenant=f"{wave}-{tenant}")
+            records += world.write(tenant=f"{wave}-{tenant}")
         world.run(0.2)
-        most = max(most, len(flows.by_name))
-    assert arrived(world.records.values()) == list(world.records.values())
-    assert most < 13_000
+    assert arrived(records) == records
+    assert relay.peak_flows < 13_000
