@@ -143,15 +143,14 @@ class Publisher:
 
     async def _publish_singly(self, worker: _Worker, call: Call) -> Results:
         """Finds the records at fault. It stops at an error that is the destination's."""
-        results = call.one_by_one = []
+        results = call.one_by_one
         stopped_keys: set[int] = set()
         for row in call.rows:
             if row.key_hash in stopped_keys:
-                results.append(_NOT_SENT)
                 continue
             error = (await self._publish_what_may_start(worker, call, [row]))[0]
             # It has been in a call, so it must not end as one that expired untried.
-            results.append(_NOT_SENT if error is _EXPIRED else error)
+            results[row.seq] = _NOT_SENT if error is _EXPIRED else error
             if isinstance(error, PermanentError | ExpiredError) and row.key_hash is not None:
                 stopped_keys.add(row.key_hash)
             elif not isinstance(error, PermanentError | Discard | ExpiredError | None):
@@ -182,10 +181,7 @@ class Publisher:
                 waiting_keys.add(row.key_hash)
         live = replace(call, rows=[r for r, late in zip(rows, expired, strict=True) if not late])
         results = iter((live.rows and await self._publish(worker, live)) or ())
-        merged = [_EXPIRED if late else next(results, None) for late in expired]
-        if call.one_by_one is None and live.one_by_one is not None:
-            call.one_by_one = merged
-        return merged
+        return [_EXPIRED if late else next(results, None) for late in expired]
 
     def _now(self) -> float:
         """Opens a slice if none is open."""
@@ -224,8 +220,7 @@ class Publisher:
 
 
 def _results_so_far(call: Call) -> list[Exception | None]:
-    results = call.one_by_one or []
-    return results + [_NOT_SENT] * (len(call.rows) - len(results))
+    return [call.one_by_one.get(row.seq, _NOT_SENT) for row in call.rows]
 
 
 def _payload_of(row: Row) -> bytes:

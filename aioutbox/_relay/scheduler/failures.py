@@ -68,7 +68,7 @@ def sort_results(call: Call, results: Sequence[Exception | None]) -> Sorted:
                 continue
             if not isinstance(error, Discard):
                 stopped_keys.add(key)
-            elif call.one_by_one is None:
+            elif not call.one_by_one:
                 unsure_keys.add(key)
     return Sorted(acknowledged, list(failures.values()), unsent)
 

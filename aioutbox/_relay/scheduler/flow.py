@@ -125,5 +125,5 @@ class Call:
     has_expired_rows: bool = False
     alone: bool = False
     """Nothing else is in flight, so if the process dies, this row is to blame."""
-    one_by_one: list[Exception | None] | None = None
-    """The results so far, if the broker refused it whole and each row is published by itself."""
+    one_by_one: dict[int, Exception | None] = field(default_factory=dict)
+    """Results by seq, if the broker refused it whole and each row is published by itself."""

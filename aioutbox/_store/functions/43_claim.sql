@@ -95,6 +95,7 @@ DECLARE
     has_keys boolean;
     oversize bigint;
     blocked json;
+    paces json;
 BEGIN
     mark.since := unseen_from(mark, seen);
     mark.floor := least(mark.floor, mark.since);
@@ -126,6 +127,8 @@ BEGIN
     END IF;
     IF is_limited AND locked IS NOT NULL THEN
         locked := within_rates(who, locked);
+        -- Its wait may be over before it is reported, or another claim may have had the clocks.
+        paces := CASE WHEN locked IS NULL THEN '{"": 0}'::json END;
     END IF;
     IF has_keys AND locked IS NOT NULL THEN
         step := in_key_order(who, want, mark, locked, top);
@@ -163,7 +166,7 @@ BEGIN
     report := json_build_object(
         'lines', describe_lines(who, news.lines), 'stirred', news.stirred, 'settled', settled,
         'blocked', blocked, 'oversize', oversize,
-        'paces', CASE WHEN is_limited THEN describe_clocks(who, news.lines) END,
+        'paces', CASE WHEN is_limited THEN coalesce(describe_clocks(who, news.lines), paces) END,
         'rests', (SELECT json_agg(json_build_array(
                       r.topic, r.tenant, date_part('epoch', r.until - clock_timestamp())))
                   FROM rest r WHERE r.subscription = sub AND r.turn >= mark.since),
