@@ -128,7 +128,7 @@ async def test_a_keys_parked_backlog_comes_back_in_batches(app, relay):
     await deliver(relay, BATCH)
     await find_lines(relay)
     # The last batch's index entries are dead, and each look at the key still steps over them.
-    assert await rows_read_to_deliver(relay, BATCH + 1) < 30 * BATCH
+    assert await rows_read_to_deliver(relay) < 30 * BATCH
 
 
 async def test_beside_a_paused_topic_and_records_for_tomorrow(app, relay):
@@ -136,7 +136,9 @@ async def test_beside_a_paused_topic_and_records_for_tomorrow(app, relay):
     tomorrow = (Record("later", n, deliver_at=timedelta(days=1)) for n in range(3000))
     await app.write(*numbered(3000), *tomorrow)
     await find_lines(relay)
-    await app.write(*numbered(BATCH, "other", keys=10))
+    await app.write(*numbered(2 * BATCH, "other", keys=10))
+    # The first claim of keyed rows moves two bounds past the rows that have no key.
+    assert await rows_read_to_deliver(relay) < 2 * 6000 + 10 * BATCH
     assert await rows_read_to_deliver(relay) < 10 * BATCH
 
 
