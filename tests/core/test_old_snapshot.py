@@ -190,3 +190,15 @@ async def test_a_heartbeat_after_many_claims(app, old, relay, has_written):
     if has_written:
         await Writer().write(old, Record("t", "late"))
     await assert_flat(relay, beat, claim_singly)
+
+
+async def test_a_heartbeat_finds_a_claim_that_committed_after_later_ones(app, relay):
+    late = await new_relay(app)
+    await app.write(Record("t", "A"))
+    async with late.connection.transaction():
+        await late.claim()
+        for _ in range(2):
+            await relay.store.heartbeat(relay.run, "disabled", [], 0, None)
+    await app.pool.execute("UPDATE aioutbox.relay SET expires_at = now()")
+    await relay.store.heartbeat(relay.run, "disabled", [], 0, None)
+    assert [row.payload for row in await relay.claim()] == [b"A"]

@@ -4,19 +4,16 @@
 -- While an old snapshot is open, deleted rows stay in every index. So a look for a key's rows begins
 -- at a bound that the relay keeps: no keyed row is below `lowest`, and no fresh one below `floor`.
 
--- The keys of the locked rows that have a row in this state or a later one, each with its lowest
--- locked seq. Most have none.
-CREATE OR REPLACE FUNCTION keys_with_rows_from(
+-- The keys of the locked rows, each with its lowest locked seq. For many rows it first looks whether
+-- the subscription has any row in this state or a later one. Mostly it has none, and gives no keys.
+CREATE OR REPLACE FUNCTION keys_to_check(
     sub integer, locked tid[], first_state delivery_state, lowest bigint
 ) RETURNS TABLE (key_hash bigint, seq bigint) LANGUAGE sql STABLE
 BEGIN ATOMIC
-    SELECT k.* FROM (
-        SELECT c.key_hash, min(c.seq) FROM queue c WHERE c.ctid = ANY (locked) GROUP BY 1) k
+    SELECT c.key_hash, min(c.seq) FROM queue c
     WHERE (SELECT cardinality(locked) < 50 OR EXISTS (SELECT FROM rows_from(sub, first_state, lowest)))
-      AND (SELECT true FROM queue q
-           WHERE q.key_hash = k.key_hash AND q.subscription = sub AND q.state >= first_state
-             AND q.seq >= lowest
-           ORDER BY q.state, q.seq LIMIT 1);
+      AND c.ctid = ANY (locked)
+    GROUP BY 1;
 END;
 
 -- Parked rows go along with an earlier row of their key, whatever their flow, in equal runs. Each
@@ -32,7 +29,7 @@ DECLARE
 BEGIN
     bytes := 0;
     SELECT array_agg(k.key_hash), array_agg(k.seq) INTO keys, seqs
-    FROM keys_with_rows_from(sub, locked, 'behind', lowest) k
+    FROM keys_to_check(sub, locked, 'behind', lowest) k
     WHERE (SELECT true FROM key_rows(sub, k.key_hash, 'behind') r WHERE r.seq > k.seq LIMIT 1);
     IF keys IS NULL THEN
         RETURN;
@@ -93,7 +90,7 @@ BEGIN
                     WHERE NOT near AND c.ctid = ANY (locked)
                     UNION ALL
                     SELECT u.key_hash, unnest('{ready,due,behind,failed}'::delivery_state[])
-                    FROM keys_with_rows_from(sub, locked, 'ready', mark.lowest) u) k,
+                    FROM keys_to_check(sub, locked, 'ready', mark.lowest) u) k,
                 LATERAL (
                     SELECT r.seq, r.claim FROM key_rows(sub, k.key_hash, k.state) r
                     WHERE r.seq BETWEEN CASE k.state WHEN 'fresh' THEN mark.floor ELSE mark.lowest END

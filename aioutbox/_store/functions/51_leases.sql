@@ -69,6 +69,18 @@ BEGIN
     RETURN remain;
 END $$;
 
+-- A transaction that no claim is older than, except those still open in `seen`. `known` has an
+-- earlier such bound, and then the transactions that were open at the time. Each of those is looked
+-- up by itself, so that a long one which is no claim does not hold the bound down.
+CREATE OR REPLACE FUNCTION oldest_claim(known xid8[], seen pg_snapshot) RETURNS xid8
+LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN least(
+        pg_snapshot_xmax(seen),
+        (SELECT c.xact FROM claim c WHERE c.xact >= known[1] ORDER BY c.xact LIMIT 1),
+        (SELECT c.xact FROM claim c WHERE c.xact = ANY (known[2:]) ORDER BY c.xact LIMIT 1));
+END $$;
+
 -- Renew the relay's lease, reap, and tidy up. `beat` is a Heartbeat as JSON; so is the answer.
 CREATE OR REPLACE FUNCTION heartbeat(admitted boolean, beat text) RETURNS text
 LANGUAGE plpgsql AS $$
@@ -77,10 +89,12 @@ DECLARE
     me record;
     sub integer;
     orphans boolean;
+    seen pg_snapshot := pg_current_snapshot();
+    oldest xid8 := '0';
 BEGIN
     SELECT * INTO me FROM json_to_record(beat::json) b(
         id bigint, name text, subscription text, wakeups text, lease float8, on_trial bigint,
-        keep bigint[], next_token bigint, boot text, oldest xid8);
+        keep bigint[], next_token bigint, boot text, oldest text);
     PERFORM advance_sequence(false);
     sub := subscription_of_relay(me.id, me.subscription);
     IF NOT EXISTS (SELECT FROM boot) THEN
@@ -93,10 +107,10 @@ BEGIN
     ON CONFLICT (id) DO UPDATE
     SET subscription = excluded.subscription, boot = excluded.boot, seen_at = excluded.seen_at,
         expires_at = excluded.expires_at, wakeups = excluded.wakeups, on_trial = excluded.on_trial;
-    IF (me.boot = (SELECT * FROM incarnation())) IS NOT TRUE THEN
-        me.oldest := '0';
+    IF me.boot = (SELECT * FROM incarnation()) THEN
+        oldest := oldest_claim(string_to_array(me.oldest, ',')::xid8[], seen);
     END IF;
-    orphans := reap(me.id, me.keep, me.next_token, me.oldest);
+    orphans := reap(me.id, me.keep, me.next_token, oldest);
 
     WITH forgotten AS (
         DELETE FROM relay r WHERE r.id = ANY (ARRAY(
@@ -112,8 +126,8 @@ BEGIN
     RETURN (
         SELECT json_build_object(
             'subscription', sub, 'boot', (SELECT * FROM incarnation()), 'orphans', orphans,
-            'oldest', least(pg_snapshot_xmin(pg_current_snapshot()), (
-                SELECT c.xact FROM claim c WHERE c.xact >= me.oldest ORDER BY c.xact LIMIT 1)),
+            'oldest', array_to_string(
+                oldest_claim(ARRAY[oldest], seen) || ARRAY(SELECT pg_snapshot_xip(seen)), ','),
             'top', last_drawn(), 'now', now(),
             'peers', count(*) FILTER (WHERE r.subscription = sub AND r.wakeups <> 'drain'),
             'next_expiry', date_part('epoch', min(r.expires_at) - clock_timestamp()))
