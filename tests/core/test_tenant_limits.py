@@ -172,3 +172,17 @@ async def test_each_subscription_has_its_own_rate_for_a_tenant(app):
     await app.write(*records_of("acme", 5))
     await app.events.delivered(2)
     assert len(app.broker.calls) == len(other.calls) == 1
+
+
+@pytest.mark.parametrize("option", ["rate_limit", "tenant_rate_limit"])
+async def test_a_stall_saves_up_no_burst_beyond_a_rate_limit(app, option):
+    answers = asyncio.Event()
+    app.broker.script, app.broker.max_per_tenant = lambda call: answers.wait(), 2
+    await app.write(*records_of("acme", 200, topics=4))
+    await app.start(publish_timeout=600, **{option: 20})
+    await app.broker.called(2)
+    await asyncio.sleep(2)
+    answers.set()
+    began = monotonic()
+    await app.broker.called(2 + 20)
+    assert monotonic() - began > 0.5
