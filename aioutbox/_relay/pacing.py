@@ -28,6 +28,8 @@ class Round:
     was_armed: bool
     """Writers were already sending NOTIFY when it began."""
     held_rows: bool
+    was_paced: bool
+    """Rows waited for a rate limit when it began, so its claim did not ask for them."""
     answer: Claimed | None = None
     got_on: bool = False
     """It leased, parked or passed something, so polling starts again at its quickest."""
@@ -55,7 +57,8 @@ class Pacing(ABC):
 
     def begin(self) -> Round:
         self._waker.work.clear()
-        return Round(monotonic(), self._waker.armed, self._scheduler.holds_rows)
+        scheduler, now = self._scheduler, monotonic()
+        return Round(now, self._waker.armed, scheduler.holds_rows, scheduler.is_paced(now))
 
     async def wait_for_news(self) -> None:
         await self._waker.work.wait_up_to(_LINGER)
@@ -134,7 +137,7 @@ class DrainPacing(Pacing):
             await self._waker.work.wait_up_to(_LONGEST_POLL)
         elif scheduler.is_paced(last.began):
             await self._waker.work.wait_up_to(scheduler.next_rest_end(last.began) - monotonic())
-        elif answer.blocked:
+        elif answer.blocked or last.was_paced:
             await asyncio.sleep(_GAP)
         elif not (last.got_on or last.held_rows or lines_moved or await self._more_may_come(last)):
             self.finish()
