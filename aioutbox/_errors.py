@@ -27,36 +27,59 @@ class DatabaseUnavailableError(OutboxError, ConnectionError):
     """PostgreSQL could not be reached in time."""
 
 
-class TransientError(OutboxError):
+class BrokerError(OutboxError):
+    """What a broker raises to say why a record was not stored.
+
+    `code` is the destination's own name for its answer, such as an HTTP status. The record's
+    history keeps it apart from the message, so that it can be shown to a customer.
+    """
+
+    code: int | str | None = None
+
+    def __init__(self, *args: object, code: int | str | None = None) -> None:
+        super().__init__(*args)
+        self.code = code
+
+
+class TransientError(BrokerError):
     """The destination is at fault: try again, after `retry_after` if that is given."""
 
-    def __init__(self, *args: object, retry_after: float | timedelta | None = None) -> None:
-        super().__init__(*args)
-        self.retry_after = (
-            retry_after.total_seconds() if isinstance(retry_after, timedelta) else retry_after
-        )
+    def __init__(
+        self,
+        message: object = "",
+        retry_after: float | timedelta | None = None,
+        *,
+        code: int | str | None = None,
+    ) -> None:
+        super().__init__(message, code=code)
+        if isinstance(retry_after, timedelta):
+            retry_after = retry_after.total_seconds()
+        try:
+            self.retry_after = None if retry_after is None else float(retry_after)
+        except (TypeError, ValueError):
+            raise ConfigurationError(
+                f"The second argument of {type(self).__name__} is retry_after, and this "
+                f"{type(retry_after).__name__} is no duration. Pass seconds or a timedelta."
+            ) from None
 
 
 class ThrottledError(TransientError):
     """The destination asks for less. The record's whole flow rests, and it is charged nothing."""
-
-    def __init__(self, message: object = "", retry_after: float | timedelta | None = None) -> None:
-        super().__init__(message, retry_after=retry_after)
 
 
 class NoRouteError(TransientError):
     """This relay has no broker for the topic. The record waits for a relay that has one."""
 
 
-class PermanentError(OutboxError):
+class PermanentError(BrokerError):
     """The record is at fault: no retry can help, so it becomes `FAILED`."""
 
 
-class Discard(OutboxError):
+class Discard(BrokerError):
     """Nobody wants the record: it is done without being sent, and holds no key."""
 
-    def __init__(self, reason: str) -> None:
-        super().__init__(reason)
+    def __init__(self, reason: str, *, code: int | str | None = None) -> None:
+        super().__init__(reason, code=code)
         self.reason = reason
 
 
