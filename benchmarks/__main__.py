@@ -27,6 +27,7 @@ _MODULES = {
     "conditions": ("backlog", "memory", "snapshot", "relays", "event_loop", "network", "hooks"),
     "subscriptions": ("dead_subscription", "fan_out", "customers"),
     "brokers": ("nats", "redis", "rabbitmq", "kafka", "webhook", "aws"),
+    "life": ("life", "life_to_brokers"),
     "steady": ("steady", "soak"),
     "admin": ("admin",),
     "upgrade": ("upgrade",),

@@ -21,6 +21,7 @@ class Txoutbox(Peer):
     """
     last_unsettled_sql = "SELECT max(id) FROM outbox WHERE status = 'pending'"
     channel: str | None = None
+    keeps_history = False
 
     def __init__(self, *, concurrency: int | None = None, **settings: Any) -> None:
         super().__init__(**settings)
@@ -39,7 +40,7 @@ class Txoutbox(Peer):
             storage, config = PostgresStorage(pool, notify_channel=self.channel), RelayConfig()
             if self.tuned:
                 storage = PostgresStorage(
-                    pool, delete_on_ack=True, strict_ordering=workload.keys > 0
+                    pool, delete_on_ack=not self.keeps_history, strict_ordering=workload.keys > 0
                 )
                 config = RelayConfig(
                     batch_size=self.batch_size,

@@ -111,7 +111,7 @@ async def _route_on(
 
 
 @asynccontextmanager
-async def _route_on_new(
+async def route_on_new(
     server_kind: type[servers.Server], kind: Callable[..., Any], **settings: Any
 ) -> AsyncIterator[Destination]:
     """Reading does not empty a stream, so each trial gets a server of its own."""
@@ -142,13 +142,13 @@ async def _distant_kafka(kind: Callable[..., Any]) -> AsyncIterator[Destination]
 
 async def nats(bench: Bench) -> AsyncIterator[list[Row]]:
     """To NATS JetStream, on files"""
-    route = partial(_route_on_new, servers.NatsServer)
+    route = partial(route_on_new, servers.NatsServer)
     yield await _compare(bench, "NATS", route, NatsBroker, NatsClient, 80_000)
 
 
 async def redis(bench: Bench) -> AsyncIterator[list[Row]]:
     """To Redis Streams, with an append-only file"""
-    route = partial(_route_on_new, servers.RedisServer)
+    route = partial(route_on_new, servers.RedisServer)
     yield await _compare(bench, "Redis", route, RedisBroker, RedisClient, 100_000)
     yield await _one_key(bench, "Redis", _distant_redis, RedisBroker, 50_000)
 
@@ -163,7 +163,7 @@ async def rabbitmq(bench: Bench) -> AsyncIterator[list[Row]]:
 async def kafka(bench: Bench) -> AsyncIterator[list[Row]]:
     """To librdkafka's mock Kafka cluster"""
     # The mock keeps only 5 MB of each partition, and the check must read everything back.
-    route = partial(_route_on_new, servers.KafkaMock, partitions=16)
+    route = partial(route_on_new, servers.KafkaMock, partitions=16)
     yield await _compare(bench, "Kafka", route, KafkaBroker, KafkaClient, 80_000)
     yield await _one_key(bench, "Kafka", _distant_kafka, KafkaBroker, 13_000)
 
