@@ -1,12 +1,11 @@
 """Checks of option values, with errors that name the option and the way out."""
 
 from datetime import timedelta
-from typing import TypeAlias
 
+from aioutbox._durations import Duration as Duration
+from aioutbox._durations import read_duration
 from aioutbox._errors import ConfigurationError
 from aioutbox._redact import without_credentials
-
-Duration: TypeAlias = float | timedelta
 
 DEFAULT_SCHEMA = "aioutbox"
 # Keeps every sum of a time and a duration inside PostgreSQL's and Python's ranges.
@@ -16,6 +15,8 @@ _MAX_IDENTIFIER_BYTES = 63
 
 def seconds(name: str, value: object, *, allow_zero: bool = False) -> float:
     number = value.total_seconds() if isinstance(value, timedelta) else value
+    if isinstance(value, str):
+        number = read_duration(name, value, ConfigurationError)
     if (
         isinstance(number, bool)
         or not isinstance(number, int | float)
@@ -25,7 +26,7 @@ def seconds(name: str, value: object, *, allow_zero: bool = False) -> float:
         least = "zero or more" if allow_zero else "more than zero"
         raise ConfigurationError(
             f"{name}={value!r} is not a usable duration. "
-            f"Pass seconds or a timedelta, {least} and at most 100 years."
+            f"Pass seconds, a timedelta or text such as '30s', {least} and at most 100 years."
         )
     return float(number)
 

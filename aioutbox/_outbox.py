@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterable
 from math import inf
-from typing import ClassVar, Literal, Self
+from typing import ClassVar, Self
 
 from aioutbox._admin import Admin
 from aioutbox._admin.gauges import backlog_event
@@ -56,7 +56,7 @@ class Outbox:
         stop_timeout: Duration = 10.0,
         hooks: Iterable[Hook] = (),
         listen: bool | str | EngineUrl = True,
-        retention: Duration | Literal["stored"] | None = "stored",
+        retention: Duration | None = "stored",
         schema: str = DEFAULT_SCHEMA,
         migrate: bool = True,
         logger: Logger | None = None,

@@ -10,6 +10,7 @@ from enum import StrEnum
 from math import inf
 from uuid import UUID
 
+from aioutbox._durations import read_duration
 from aioutbox._errors import InvalidRecordError
 from aioutbox._options import MAX_SECONDS
 from aioutbox._payload import encode_payload
@@ -36,7 +37,8 @@ class Record:
     `payload` is kept byte for byte if it is bytes, as UTF-8 if it is text, and as JSON otherwise.
     Records that share a `key` are published in the order written. A repeated `id` is ignored.
     Tenants take turns, so that one's backlog does not delay another's records.
-    No publish starts before `deliver_at` or after `expires_at`. A timedelta counts from the write.
+    No publish starts before `deliver_at` or after `expires_at`. A timedelta, or text such as "5m",
+    counts from the write.
     """
 
     topic: str
@@ -58,9 +60,9 @@ class Record:
         key: str | None = None,
         headers: Mapping[str, str] | None = None,
         content_type: str | None = None,
-        deliver_at: datetime | timedelta | None = None,
+        deliver_at: datetime | timedelta | str | None = None,
         tenant: str | None = None,
-        expires_at: datetime | timedelta | None = None,
+        expires_at: datetime | timedelta | str | None = None,
     ) -> None:
         check_text("topic", topic, MAX_TOPIC_BYTES)
         if tenant is not None:
@@ -70,6 +72,8 @@ class Record:
         if content_type is not None:
             check_text("content_type", content_type, MAX_CONTENT_TYPE_BYTES)
         if deliver_at is not None or expires_at is not None:
+            deliver_at = _without_text("deliver_at", deliver_at)
+            expires_at = _without_text("expires_at", expires_at)
             _check_times(deliver_at, expires_at, key)
         data, implied_type = encode_payload(payload)
         if len(data) > MAX_PAYLOAD_BYTES:
@@ -143,6 +147,15 @@ def checked_headers(headers: object) -> dict[str, str]:
                 "The headers are over the limit of 64 KiB. Move the bulk into the payload."
             )
     return dict(headers)
+
+
+def _without_text(
+    name: str, when: datetime | timedelta | str | None
+) -> datetime | timedelta | None:
+    if not isinstance(when, str):
+        return when
+    # Anything past the limit is refused afterwards, and must not overflow here.
+    return timedelta(seconds=min(read_duration(name, when, InvalidRecordError), 2 * MAX_SECONDS))
 
 
 def _check_times(deliver_at: object, expires_at: object, key: str | None) -> None:

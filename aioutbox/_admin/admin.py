@@ -27,10 +27,9 @@ from aioutbox._admin.results import (
     Throughput,
 )
 from aioutbox._admin.subscriptions import SubscriptionCalls
-from aioutbox._admin.times import duration
 from aioutbox._admin.why import MOST_AHEAD, explain, explain_absent, explain_unknown
 from aioutbox._loops import PerLoop
-from aioutbox._options import DEFAULT_SCHEMA, Duration, count, flag
+from aioutbox._options import DEFAULT_SCHEMA, Duration, count, flag, seconds
 from aioutbox._store.admin import AdminStore
 from aioutbox._store.connections import EngineUrl, Pool, source_for
 from aioutbox._store.database import Database
@@ -119,7 +118,7 @@ class Admin(ChangeCalls, PauseCalls, SubscriptionCalls, EraseCall):
         count("limit", limit, most=MAX_PAGE)
         flag("newest_first", newest_first)
         cursor = checked_cursor(cursor)
-        allowed = float("inf") if patience is None else duration("patience", patience)
+        allowed = float("inf") if patience is None else seconds("patience", patience)
         deadline, reach = time.monotonic() + allowed, max(_FIRST_REACH, limit)
         records: tuple[RecordInfo, ...] = ()
         with self._connected():
@@ -164,10 +163,10 @@ class Admin(ChangeCalls, PauseCalls, SubscriptionCalls, EraseCall):
         return [decoding.relay_info(relay) for relay in await self._store.read("relays")]
 
     async def throughput(
-        self, window: Duration | str = 300, *, steps: int = 60, subscription: str | None = None
+        self, window: Duration = 300, *, steps: int = 60, subscription: str | None = None
     ) -> Sequence[Throughput]:
         """Deliveries that became done in each equal step of the last `window`, oldest first."""
-        step = duration("window", window) / count("steps", steps, most=1000)
+        step = seconds("window", window) / count("steps", steps, most=1000)
         with self._connected():
             sub = await self._names.subscription_id(subscription)
             found = await self._store.read("throughput", step, steps, sub)

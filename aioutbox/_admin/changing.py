@@ -8,13 +8,13 @@ from uuid import UUID
 from aioutbox._admin.calls import BATCH, Calls, Progress, report
 from aioutbox._admin.filters import Filters, Selection, record_id
 from aioutbox._admin.matches import Matches, pack
-from aioutbox._admin.times import duration, moment
+from aioutbox._admin.times import moment
 from aioutbox._errors import ConfigurationError
-from aioutbox._options import Duration
+from aioutbox._options import Duration, seconds
 from aioutbox._record import Status
 from aioutbox._store.admin import Changed, Verb
 
-Retention: TypeAlias = Duration | str | datetime
+Retention: TypeAlias = Duration | datetime
 
 CHANGEABLE = {
     "requeue": {Status.PENDING, Status.FAILED, Status.DONE},
@@ -113,7 +113,7 @@ class ChangeCalls(Calls):
     async def _cutoff(self, retention: Retention) -> datetime:
         if isinstance(retention, datetime):
             return moment("retention", retention, await self._store.now())
-        return await self._store.time_ago(duration("retention", retention, allow_zero=True))
+        return await self._store.time_ago(seconds("retention", retention, allow_zero=True))
 
 
 async def change_status(

@@ -9,9 +9,8 @@ from uuid import UUID
 from aioutbox._admin.calls import BATCH, Calls, Progress, report
 from aioutbox._admin.filters import Filters, Selection, record_id
 from aioutbox._admin.matches import Matches, pack, unpack
-from aioutbox._admin.times import duration
 from aioutbox._errors import ConfigurationError, OutboxError
-from aioutbox._options import Duration
+from aioutbox._options import Duration, seconds
 
 _LOOK_AGAIN = 0.05
 _MOST_NAMED = 10
@@ -39,7 +38,7 @@ class EraseCall(Calls):
     async def erase(
         self,
         *ids: UUID | str | Matches,
-        patience: Duration | str = 60,
+        patience: Duration = 60,
         on_progress: Progress = None,
         **filters: Unpack[Filters],
     ) -> int:
@@ -53,7 +52,7 @@ class EraseCall(Calls):
         It cannot reach what brokers and consumers have, logs, backups and archived WAL, or the
         old versions of rows, which stay in PostgreSQL's files until vacuum reuses their space.
         """
-        allowed = duration("patience", patience, allow_zero=True)
+        allowed = seconds("patience", patience, allow_zero=True)
         erased, deadline = 0, None
         with self._connected():
             packed = await self._ids_to_erase(ids, filters)

@@ -8,10 +8,10 @@ from datetime import datetime
 from time import monotonic
 
 from aioutbox._admin.calls import Calls, Progress, report
-from aioutbox._admin.times import Moment, duration, moment
+from aioutbox._admin.times import Moment, moment
 from aioutbox._admin.wording import holding_up_backfill
 from aioutbox._errors import OutboxError
-from aioutbox._options import Duration
+from aioutbox._options import Duration, seconds
 from aioutbox._store.subscriptions import refusals
 from aioutbox._topics import for_postgresql, subscription_name, topic_patterns
 
@@ -54,7 +54,7 @@ class SubscriptionCalls(Calls):
         topics: Iterable[str],
         since: Moment | None = None,
         *,
-        patience: Duration | str = 60,
+        patience: Duration = 60,
         on_progress: Progress = None,
     ) -> int:
         """Create the subscription, or set its patterns to exactly these.
@@ -65,7 +65,7 @@ class SubscriptionCalls(Calls):
         """
         subscription_name("name", name)
         patterns = json.dumps(for_postgresql(topic_patterns(topics)))
-        allowed, added, store = duration("patience", patience), 0, self._store
+        allowed, added, store = seconds("patience", patience), 0, self._store
         with self._connected():
             start = None if since is None else moment("since", since, await store.now()).isoformat()
             with refusals():

@@ -1,43 +1,18 @@
-"""Times and durations as people type and read them."""
+"""Times and ages as people type and read them."""
 
 import re
 from contextlib import suppress
 from datetime import UTC, date, datetime, time, timedelta
 from typing import TypeAlias
 
+from aioutbox._durations import LONGEST_TEXT, is_duration
 from aioutbox._errors import ConfigurationError
 from aioutbox._options import seconds
 
 Moment: TypeAlias = datetime | date | timedelta | str
 
-_LONGEST_TEXT = 64
-_UNITS = {
-    spelling: length
-    for length, spellings in {
-        0.001: "ms",
-        1: "s sec secs second seconds",
-        60: "m min mins minute minutes",
-        3600: "h hr hrs hour hours",
-        86400: "d day days",
-        604800: "w wk wks week weeks",
-    }.items()
-    for spelling in spellings.split()
-}
-_PART = r"(\d+(?:\.\d+)?|\.\d+)\s*([a-z]+)"
 _DATE = re.compile(r"^(\d{4})[-/.](\d\d?)[-/.](\d\d?)(?!\d)")
 _DAYS_BACK = {"TODAY": 0, "YESTERDAY": 1}
-
-
-def duration(name: str, value: object, *, allow_zero: bool = False) -> float:
-    """Seconds, from seconds, a timedelta, or text such as "1h 30m"."""
-    if isinstance(value, str):
-        length = 0.0 if value.strip() == "0" else _read_duration(name, value)
-        if length is None:
-            raise ConfigurationError(
-                f"{name}={value!r:.70} is not a duration. Give a unit, as in 30s, 15m, 2h or 7d."
-            )
-        value = length
-    return seconds(name, value, allow_zero=allow_zero)
 
 
 def moment(name: str, value: object, now: datetime) -> datetime:
@@ -71,27 +46,14 @@ def is_whole_day(value: object) -> bool:
     return isinstance(value, date) and not isinstance(value, datetime)
 
 
-def _read_duration(name: str, text: str) -> float | None:
-    lowered = text.strip().lower()
-    if len(text) > _LONGEST_TEXT or not re.fullmatch(rf"(?:{_PART}[\s,]*)+", lowered):
-        return None
-    if re.search(r"\d\s*M\s*(?:$|AGO)", text):
-        raise ConfigurationError(
-            f"{name}={text!r} could mean minutes or months. Write 'min', or a number of days."
-        )
-    parts = re.findall(_PART, lowered)
-    if not all(unit in _UNITS for _, unit in parts):
-        return None
-    return sum(float(number) * _UNITS[unit] for number, unit in parts)
-
-
 def _read_moment(name: str, text: str, now: datetime) -> datetime | timedelta | None:
-    if len(text) > _LONGEST_TEXT:
+    if len(text) > LONGEST_TEXT:
         return None
-    age = _read_duration(name, re.sub(r"(?i)^\s*-|\s*ago\s*$", "", text))
+    if is_duration(age := re.sub(r"(?i)^\s*-|\s*ago\s*$", "", text)):
+        return timedelta(seconds=seconds(name, age, allow_zero=True))
     words = " ".join(text.upper().split())
-    if age is not None or words == "NOW":
-        return timedelta(seconds=seconds(name, age or 0, allow_zero=True))
+    if words == "NOW":
+        return timedelta(0)
     if re.match(r"\d\d?:", words):
         words = f"TODAY {words}"
     day, _, rest = words.partition(" ")

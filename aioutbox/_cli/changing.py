@@ -11,10 +11,11 @@ import typer
 from aioutbox import ConfigurationError, Status
 from aioutbox._admin.changing import CHANGEABLE, change_status, selection_to_change
 from aioutbox._admin.filters import Selection, record_id
-from aioutbox._admin.times import duration, spell_age, spell_time
+from aioutbox._admin.times import spell_age, spell_time
 from aioutbox._admin.wording import command, counted
 from aioutbox._cli import output
 from aioutbox._cli.options import Target, YesOption, option
+from aioutbox._options import seconds
 from aioutbox._store.admin import AdminStore, Verb
 from aioutbox.admin import Admin
 
@@ -140,7 +141,7 @@ def prune(
     yes: YesOption = False,
 ) -> None:
     """Delete delivered records. Relays do this by themselves, after their retention."""
-    admin, retention = target.admin(), duration("--older-than", older_than, allow_zero=True)
+    admin, retention = target.admin(), seconds("--older-than", older_than, allow_zero=True)
     # Fixed before the question, so that what comes of age meanwhile stays.
     cutoff = asyncio.run(AdminStore(target.database()).time_ago(retention))
     expected = None

@@ -11,11 +11,11 @@ import typer
 from rich.filesize import decimal
 
 from aioutbox import SchemaError
-from aioutbox._admin.times import duration, spell_age, spell_time
+from aioutbox._admin.times import spell_age, spell_time
 from aioutbox._admin.wording import START_A_RELAY, command, counted
 from aioutbox._cli import output
 from aioutbox._cli.options import Target, option
-from aioutbox._options import quoted_schema
+from aioutbox._options import quoted_schema, seconds
 from aioutbox._store import doctor as server
 from aioutbox._store.database import Database
 from aioutbox._store.migrate import ensure_schema, installed_version
@@ -53,7 +53,7 @@ def doctor(
     ] = "10m",
 ) -> None:
     """Check the schema, relays, lag, wake-ups and vacuum. Exits 1 on trouble."""
-    limits = duration("--max-lag", max_lag), duration("--max-transaction", max_transaction)
+    limits = seconds("--max-lag", max_lag), seconds("--max-transaction", max_transaction)
     findings = asyncio.run(_examine(target.database(), *limits))
     healthy = all(finding.level != "trouble" for finding in findings)
     rows = (

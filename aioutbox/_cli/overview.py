@@ -12,12 +12,13 @@ from rich.live import Live
 from rich.text import Text
 
 from aioutbox import is_transient
-from aioutbox._admin.times import duration, spell_age, spell_time
+from aioutbox._admin.times import spell_age, spell_time
 from aioutbox._admin.wording import counted
 from aioutbox._cli import options, output
 from aioutbox._cli.options import Target, flag, option
 from aioutbox._cli.output import Cell, Printable, ago, numbers, state, table, text
 from aioutbox._cli.signals import run_until_signalled
+from aioutbox._options import seconds
 from aioutbox._redact import describe
 from aioutbox.admin import (
     Admin,
@@ -45,7 +46,7 @@ def stats(
     subscription: options.SubscriptionFilter = None,
 ) -> None:
     """Show what is stuck, the backlog by topic, the blocked keys and the relays."""
-    admin, pause = target.admin(), duration("--every", every)
+    admin, pause = target.admin(), seconds("--every", every)
     look = partial(_look, admin, exact, options.once("subscription", subscription))
     if watch:
         run_until_signalled(_watch(target, admin, look, pause))

@@ -7,7 +7,6 @@ from typing import Annotated, Any
 import typer
 
 from aioutbox import ConfigurationError, Outbox, OutboxError
-from aioutbox._admin.times import duration
 from aioutbox._admin.wording import counted
 from aioutbox._cli.factories import open_broker, open_outboxes
 from aioutbox._cli.guest import GuestOutbox
@@ -23,6 +22,7 @@ from aioutbox._cli.options import (
     source_of,
 )
 from aioutbox._cli.signals import run_until_signalled
+from aioutbox._options import seconds
 
 _FOR_EVER = {"forever", "none"}
 _DURATIONS = ("iteration_rate", "publish_timeout", "lease", "stop_timeout", "retention")
@@ -135,7 +135,7 @@ def _outbox_options(given: dict[str, Any]) -> dict[str, Any]:
         if name == "retention" and given[name].strip().lower() in _FOR_EVER:
             options[name] = None
         else:
-            options[name] = duration(as_flag(name), given[name], allow_zero=True)
+            options[name] = seconds(as_flag(name), given[name], allow_zero=True)
     options["topics"] = given["topic"] or None
     return options | {"listen": given["listen"] and (given["listen_database"] or True)}
 

@@ -6,7 +6,8 @@ import pytest
 
 from aioutbox import ConfigurationError, Status
 from aioutbox._admin.filters import Selection, record_id
-from aioutbox._admin.times import duration, moment, spell_age, spell_time
+from aioutbox._admin.times import moment, spell_age, spell_time
+from aioutbox._options import seconds
 
 NOON = datetime(2026, 3, 1, 12, 0, tzinfo=UTC)
 
@@ -24,7 +25,7 @@ def three_hours_east(monkeypatch):
     "text", ["90m", "1h30m", "1h 30min", " 1.5H ", "1 hour, 30 minutes", "5400s", "90 MIN"]
 )
 def test_durations_as_people_type_them(text):
-    assert duration("age", text) == 5400
+    assert seconds("age", text) == 5400
     for spelling in (text, f"{text} ago", f"-{text.strip()}"):
         assert NOON - moment("since", spelling, NOON) == timedelta(seconds=5400)
 
@@ -85,7 +86,7 @@ def test_an_unclear_time_is_refused_with_its_cause(value, cause):
 @pytest.mark.parametrize(("text", "cause"), [("7", "unit"), ("3M", "months"), ("-1d", "unit")])
 def test_an_unclear_duration_is_refused_with_its_cause(text, cause):
     with pytest.raises(ConfigurationError, match=cause):
-        duration("retention", text)
+        seconds("retention", text)
 
 
 def test_a_range_that_runs_backwards_is_refused():

@@ -25,7 +25,7 @@ def test_the_defaults():
     "options",
     [
         {"iteration_rate": 0},
-        {"iteration_rate": "5s"},
+        {"iteration_rate": "5"},
         {"publish_timeout": float("nan")},
         {"retry": 3},
         {"batch_size": 0},

@@ -163,7 +163,7 @@ async def test_retry_awaits_what_a_lambda_returns():
     [
         {"immediate_retries": -1},
         {"backoff_retries": 1.5},
-        {"delay": "1s"},
+        {"delay": "soon"},
         {"backoff_factor": 0.5},
         {"max_delay": float("inf")},
         {"wait": 3},
