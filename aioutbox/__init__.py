@@ -1,7 +1,8 @@
 """A transactional outbox for asyncio and PostgreSQL."""
 
 from aioutbox._admin import Admin
-from aioutbox._broker import Broker, Delivery, RoutingBroker
+from aioutbox._broker import BatchBroker, Broker, Delivery, RoutingBroker
+from aioutbox._drivers.shapes import AsyncConnectionLike, SyncConnectionLike
 from aioutbox._errors import (
     ConfigurationError,
     DatabaseUnavailableError,
@@ -30,6 +31,8 @@ __all__ = [
     "DEFAULT_ITERATION_RATE",
     "DEFAULT_PUBLISH_TIMEOUT",
     "Admin",
+    "AsyncConnectionLike",
+    "BatchBroker",
     "Broker",
     "ConfigurationError",
     "DatabaseUnavailableError",
@@ -48,6 +51,7 @@ __all__ = [
     "RoutingBroker",
     "SchemaError",
     "Status",
+    "SyncConnectionLike",
     "SyncInbox",
     "SyncWriter",
     "ThrottledError",

@@ -2,7 +2,8 @@
 
 import inspect
 import re
-from collections.abc import Awaitable, Callable, Mapping
+from abc import abstractmethod
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from types import MethodType
@@ -40,11 +41,49 @@ class RecordBroker(Protocol):
 
 
 Broker: TypeAlias = PayloadBroker | RecordBroker
-"""Returning from `publish` means that the broker has durably acknowledged; anything else raises.
+"""Any object with `async def publish(self, topic, payload)`, which sends one record.
 
-A broker may also have `publish_many`, and the attributes `max_concurrency`, `max_per_tenant`,
-`max_batch`, `keeps_order` and `publish_timeout`. `docs/brokers.md` explains them.
+`publish` must return only after the destination has durably acknowledged the record. It raises
+`PermanentError` if no retry can help, and any other exception to have the record retried. If it
+has a parameter named `record`, it also gets the record's `Delivery`. Expect many calls at once,
+and cancellation at any `await`, which is how the relay times a call out.
+
+A broker may also be a `BatchBroker`, and may have these attributes:
+
+- `max_concurrency` is the most calls that one relay has in flight.
+- `max_per_tenant` is the most calls that one relay has in flight for a tenant. Declare it where
+  each tenant is a destination of its own. Records with no tenant are exempt.
+- `publish_timeout` is how long one call may take, unless the `Outbox` is given its own timeout.
 """
+
+
+class BatchBroker(Protocol):
+    """A broker that takes many records in one call. The relay then calls only `publish_many`.
+
+    Inherit from this class to have a type checker verify both methods. A broker that does not
+    inherit works as well, and may leave out `record` and `records`.
+
+    Besides the attributes of any `Broker`, it may have these two:
+
+    - `max_batch` is the most records in one call. The default is 500.
+    - `keeps_order = True` lets one call hold several records of a key. It promises that the
+      destination stores a record only if it has stored every earlier one of that key in the call.
+    """
+
+    # Abstract, because an inherited method that returned None would acknowledge every record.
+    @abstractmethod
+    async def publish(self, topic: str, payload: bytes, /, *, record: Delivery) -> object:
+        """Send one record, and return only after the destination has durably acknowledged it."""
+
+    @abstractmethod
+    async def publish_many(
+        self, topic: str, payloads: list[bytes], /, *, records: list[Delivery]
+    ) -> Sequence[Exception | None] | None:
+        """Send several records, which all have the same topic and tenant.
+
+        Return one item for each record, in order: None if it was acknowledged, or else its error.
+        Returning None in place of that list acknowledges every record.
+        """
 
 
 @runtime_checkable
@@ -52,7 +91,7 @@ class RoutingBroker(Protocol):
     """A broker made of others. The relay publishes to each directly, within its own limits."""
 
     def broker_for(self, topic: str, /) -> Broker:
-        """The topic's broker, always the same one. Raises `NoRouteError` if there is none."""
+        """Return the topic's broker, always the same one, or raise `NoRouteError`."""
         ...
 
 
@@ -185,7 +224,7 @@ def _overrides_publish(broker: object) -> bool:
 class BrokerFinder:
     """Gives the traits of each topic's broker, and the same object for the same broker."""
 
-    def __init__(self, broker: Broker) -> None:
+    def __init__(self, broker: Broker | RoutingBroker) -> None:
         self._root = broker
         # Each broker is kept, so that its id stays its own.
         self._known: dict[int, tuple[object, BrokerTraits]] = {}

@@ -9,6 +9,7 @@ from uuid import UUID
 from aioutbox import _ids
 from aioutbox._drivers.base import Arguments, Statement
 from aioutbox._drivers.dispatch import run, run_async
+from aioutbox._drivers.shapes import AsyncConnectionLike, SyncConnectionLike
 from aioutbox._errors import InvalidRecordError
 from aioutbox._options import DEFAULT_SCHEMA, Duration, flag, seconds
 from aioutbox._record import check_text, parse_id
@@ -70,7 +71,9 @@ class Inbox(_BaseInbox):
     It takes the same connections as `Writer`.
     """
 
-    async def accept(self, conn: object, record_id: UUID | str | bytes, *, consumer: str) -> bool:
+    async def accept(
+        self, conn: AsyncConnectionLike, record_id: UUID | str | bytes, *, consumer: str
+    ) -> bool:
         """True if `consumer` is to handle this record, in the transaction of `conn`.
 
         The id is a UUID or any text of up to 255 bytes. While another transaction has accepted the
@@ -78,7 +81,9 @@ class Inbox(_BaseInbox):
         """
         return await run_async(conn, self._accept, self._accept_arguments(record_id, consumer)) == 1
 
-    async def prune(self, conn: object, *, consumer: str, shorten: bool = False) -> int:
+    async def prune(
+        self, conn: AsyncConnectionLike, *, consumer: str, shorten: bool = False
+    ) -> int:
         """Forget all of the consumer's expired ids, and return how many there were.
 
         The longest retention that the consumer has used applies. `shorten` cuts that to this one's.
@@ -89,10 +94,12 @@ class Inbox(_BaseInbox):
 class SyncInbox(_BaseInbox):
     """`Inbox` for the connections that `SyncWriter` takes."""
 
-    def accept(self, conn: object, record_id: UUID | str | bytes, *, consumer: str) -> bool:
+    def accept(
+        self, conn: SyncConnectionLike, record_id: UUID | str | bytes, *, consumer: str
+    ) -> bool:
         """True if `consumer` is to handle this record, in the transaction of `conn`."""
         return run(conn, self._accept, self._accept_arguments(record_id, consumer)) == 1
 
-    def prune(self, conn: object, *, consumer: str, shorten: bool = False) -> int:
+    def prune(self, conn: SyncConnectionLike, *, consumer: str, shorten: bool = False) -> int:
         """Forget all of the consumer's expired ids, and return how many there were."""
         return run(conn, *self._prune_call(consumer, shorten))

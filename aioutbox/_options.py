@@ -1,5 +1,6 @@
 """Checks of option values, with errors that name the option and the way out."""
 
+import re
 from datetime import timedelta
 
 from aioutbox._durations import Duration as Duration
@@ -11,6 +12,7 @@ DEFAULT_SCHEMA = "aioutbox"
 # Keeps every sum of a time and a duration inside PostgreSQL's and Python's ranges.
 MAX_SECONDS = 100 * 365 * 86400.0
 _MAX_IDENTIFIER_BYTES = 63
+_DATABASE_ADDRESS = re.compile(r"://|\b(host|dbname|user|password)\s*=", re.IGNORECASE)
 
 
 def seconds(name: str, value: object, *, allow_zero: bool = False) -> float:
@@ -58,9 +60,15 @@ def flag(name: str, value: object) -> bool:
 
 def quoted_schema(schema: object) -> str:
     """The schema's name as an SQL identifier."""
+    if not isinstance(schema, str) or _DATABASE_ADDRESS.search(schema):
+        # The value is not shown, because it may hold a password.
+        got = "a database's address" if isinstance(schema, str) else f"a {type(schema).__name__}"
+        raise ConfigurationError(
+            f"schema is {got}, and not the name of a PostgreSQL schema. Pass a name or leave it "
+            "out. A writer or an inbox needs no database: you pass your connection to each call."
+        )
     if (
-        not isinstance(schema, str)
-        or not schema.isprintable()
+        not schema.isprintable()
         or not 0 < len(schema.encode()) <= _MAX_IDENTIFIER_BYTES
         or schema.startswith("pg_")
         or schema == "$user"

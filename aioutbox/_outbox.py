@@ -7,7 +7,7 @@ from typing import ClassVar, Self
 
 from aioutbox._admin import Admin
 from aioutbox._admin.gauges import backlog_event
-from aioutbox._broker import Broker, inspect_broker, is_router
+from aioutbox._broker import Broker, RoutingBroker, inspect_broker, is_router
 from aioutbox._errors import ConfigurationError
 from aioutbox._options import DEFAULT_SCHEMA, Duration, count, flag, rate, seconds
 from aioutbox._relay.membership import Membership
@@ -20,7 +20,7 @@ from aioutbox._relay.startup import patiently, prepare_schema
 from aioutbox._retry import RetryPolicy
 from aioutbox._store.connections import EngineUrl, Pool, Source, source_for
 from aioutbox._store.database import Database
-from aioutbox._topics import DEFAULT_SUBSCRIPTION, subscription_name, topic_patterns
+from aioutbox._topics import DEFAULT_SUBSCRIPTION, Topics, subscription_name, topic_patterns
 from aioutbox._writer import Writer
 from aioutbox.events import Backlog, Hook
 
@@ -39,11 +39,11 @@ class Outbox:
 
     def __init__(
         self,
-        broker: Broker,
+        broker: Broker | RoutingBroker,
         database: Pool | str | EngineUrl,
         *,
         subscription: str = DEFAULT_SUBSCRIPTION,
-        topics: Iterable[str] | None = None,
+        topics: Topics | None = None,
         iteration_rate: Duration = DEFAULT_ITERATION_RATE,
         publish_timeout: Duration | None = None,
         rate_limit: float | None = None,

@@ -1,7 +1,8 @@
 """A subscription's name and its topic patterns, which are those of `fnmatch`."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Set
+from typing import Protocol, TypeAlias
 
 from aioutbox._errors import ConfigurationError
 
@@ -14,6 +15,18 @@ _PART = re.compile(r"\*+|\[(!?+)(\]?+[^\]]*+)\]|.", re.DOTALL)
 _MEMBER = re.compile(r"(.)(?:-(.))?", re.DOTALL)
 
 
+class _SequenceOfText(Protocol):
+    """A mapping has no `count`, and the `__contains__` of `str` takes only text."""
+
+    def __iter__(self) -> Iterator[str]: ...
+    def __contains__(self, value: object, /) -> bool: ...
+    def count(self, value: str, /) -> int: ...
+
+
+# `Iterable[str]` would let through one pattern or a mapping, which `topic_patterns` refuses.
+Topics: TypeAlias = _SequenceOfText | Set[str] | Iterator[str]
+
+
 def subscription_name(option: str, value: object) -> str:
     if not isinstance(value, str) or not re.fullmatch(r"\w[\w.:-]{0,62}", value, re.ASCII):
         raise ConfigurationError(
@@ -24,7 +37,11 @@ def subscription_name(option: str, value: object) -> str:
 
 
 def topic_patterns(value: object) -> tuple[str, ...]:
-    listed = isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping)
+    if isinstance(value, Mapping):
+        raise ConfigurationError(
+            "topics is a mapping, whose values would be ignored. Pass its keys, as list(mapping)."
+        )
+    listed = isinstance(value, Iterable) and not isinstance(value, str | bytes)
     patterns = tuple(value) if listed and isinstance(value, Iterable) else ()
     if not 0 < len(patterns) <= _MOST_PATTERNS:
         raise ConfigurationError(

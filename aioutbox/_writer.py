@@ -8,6 +8,7 @@ from uuid import UUID
 
 from aioutbox._drivers.base import Arguments, Statement
 from aioutbox._drivers.dispatch import run, run_async
+from aioutbox._drivers.shapes import AsyncConnectionLike, SyncConnectionLike
 from aioutbox._errors import ConfigurationError, InvalidRecordError
 from aioutbox._options import DEFAULT_SCHEMA, flag
 from aioutbox._record import Record, checked_headers, parse_id
@@ -60,21 +61,23 @@ class Writer(_BaseWriter):
     (which is flushed first) or `AsyncConnection`. Hooks that are a `HeaderSource` add headers.
     """
 
-    async def write(self, conn: object, record: Record, *, replace: bool = False) -> bool:
+    async def write(
+        self, conn: AsyncConnectionLike, record: Record, *, replace: bool = False
+    ) -> bool:
         """Write one record. False means that its id is already there and nothing was written.
 
         With `replace`, it takes the place of a record with that id, if `cancel` could stop that.
         """
         return await run_async(conn, *self._call_for(record, replace)) == 1
 
-    async def cancel(self, conn: object, id: UUID | str) -> bool:
+    async def cancel(self, conn: AsyncConnectionLike, id: UUID | str) -> bool:
         """True means that the record is never published, once this transaction commits.
 
         False means that nothing changed: a publish may have started, or the id is unknown.
         """
         return bool(await run_async(conn, self._cancel, (parse_id(id).hex,)))
 
-    async def write_many(self, conn: object, records: Iterable[Record]) -> int:
+    async def write_many(self, conn: AsyncConnectionLike, records: Iterable[Record]) -> int:
         """Write records in the order given, and return how many had a new id."""
         # All are gathered first, so that a bad one leaves none of the others written.
         gathered: list[Record] = []
@@ -93,15 +96,15 @@ class Writer(_BaseWriter):
 class SyncWriter(_BaseWriter):
     """`Writer` for a psycopg `Connection`, a SQLAlchemy `Session` or `Connection`, or Django."""
 
-    def write(self, conn: object, record: Record, *, replace: bool = False) -> bool:
+    def write(self, conn: SyncConnectionLike, record: Record, *, replace: bool = False) -> bool:
         """As `Writer.write`."""
         return run(conn, *self._call_for(record, replace)) == 1
 
-    def cancel(self, conn: object, id: UUID | str) -> bool:
+    def cancel(self, conn: SyncConnectionLike, id: UUID | str) -> bool:
         """As `Writer.cancel`."""
         return bool(run(conn, self._cancel, (parse_id(id).hex,)))
 
-    def write_many(self, conn: object, records: Iterable[Record]) -> int:
+    def write_many(self, conn: SyncConnectionLike, records: Iterable[Record]) -> int:
         """Write records in the order given, and return how many had a new id."""
         gathered = [record for part in _checked_parts(records) for record in part]
         if not gathered:

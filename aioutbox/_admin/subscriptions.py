@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from time import monotonic
@@ -13,7 +13,7 @@ from aioutbox._admin.wording import holding_up_backfill
 from aioutbox._errors import OutboxError
 from aioutbox._options import Duration, seconds
 from aioutbox._store.subscriptions import refusals
-from aioutbox._topics import for_postgresql, subscription_name, topic_patterns
+from aioutbox._topics import Topics, for_postgresql, subscription_name, topic_patterns
 
 _POLL = 0.05
 
@@ -51,7 +51,7 @@ class SubscriptionCalls(Calls):
     async def subscribe(
         self,
         name: str,
-        topics: Iterable[str],
+        topics: Topics,
         since: Moment | None = None,
         *,
         patience: Duration = 60,

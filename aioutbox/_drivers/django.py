@@ -12,19 +12,14 @@ from aioutbox._drivers.base import (
 
 
 def run(conn: Any, statement: Statement | None, arguments: Arguments) -> Any:
+    require_postgresql(conn.vendor)
+    # An atomic block turns autocommit off for as long as it lasts.
+    if needs_transaction(statement) and conn.get_autocommit():
+        raise no_transaction(
+            "The connection is outside an atomic block", "Call inside `transaction.atomic()`"
+        )
+    if statement is None:
+        return 0
     with conn.cursor() as cursor:
-        # `conn` may be a proxy, which looks the real connection up for each attribute.
-        database = cursor.db
-        require_postgresql(database.vendor)
-        if (
-            not database.in_atomic_block
-            and database.get_autocommit()
-            and needs_transaction(statement)
-        ):
-            raise no_transaction(
-                "The connection is outside an atomic block", "Call inside `transaction.atomic()`"
-            )
-        if statement is None:
-            return 0
         cursor.execute(statement.percent, arguments)
         return cursor.fetchone()[0] if statement.has_result else None

@@ -9,25 +9,28 @@ from psycopg.rows import scalar_row
 from aioutbox._drivers.base import Arguments, Statement, needs_transaction, no_transaction
 
 
-def _require_transaction(conn: Connection[Any] | AsyncConnection[Any]) -> None:
-    """For autocommit only: otherwise an idle connection opens a transaction with our statement.
+def _transaction_is_confirmed(conn: Connection[Any] | AsyncConnection[Any]) -> bool:
+    """Raise if an autocommit connection has no transaction. Any other opens one by itself.
 
-    Hold the connection's lock, or the query of another task or thread would hide the status. So
-    would a pipeline until it is synced, which leaving a nested one does.
+    False means that the query of another task or thread hides the status. An empty query waits for
+    that one. A pipeline hides the status too until it is synced, which leaving a nested one does.
     """
-    if conn.pgconn.transaction_status in (TransactionStatus.IDLE, TransactionStatus.ACTIVE):
+    status = conn.info.transaction_status
+    if status == TransactionStatus.IDLE:
         raise no_transaction(
             "The connection is in autocommit mode", "Call inside a `conn.transaction()` block"
         )
+    return status != TransactionStatus.ACTIVE
 
 
 def run(conn: Connection[Any], statement: Statement | None, arguments: Arguments) -> Any:
-    if conn.autocommit and needs_transaction(statement):
-        if conn.pgconn.pipeline_status:
+    while conn.autocommit and needs_transaction(statement):
+        if conn.info.pipeline_status:
             with conn.pipeline():
                 pass
-        with conn.lock:
-            _require_transaction(conn)
+        if _transaction_is_confirmed(conn):
+            break
+        conn.execute("", prepare=False)
     if statement is None:
         return 0
     cursor = conn.cursor(row_factory=scalar_row)
@@ -39,12 +42,13 @@ def run(conn: Connection[Any], statement: Statement | None, arguments: Arguments
 async def run_async(
     conn: AsyncConnection[Any], statement: Statement | None, arguments: Arguments
 ) -> Any:
-    if conn.autocommit and needs_transaction(statement):
-        if conn.pgconn.pipeline_status:
+    while conn.autocommit and needs_transaction(statement):
+        if conn.info.pipeline_status:
             async with conn.pipeline():
                 pass
-        async with conn.lock:
-            _require_transaction(conn)
+        if _transaction_is_confirmed(conn):
+            break
+        await conn.execute("", prepare=False)
     if statement is None:
         return 0
     cursor = conn.cursor(row_factory=scalar_row)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from aioutbox._broker import Broker
+from aioutbox._broker import Broker, RoutingBroker
 from aioutbox._retry import RetryPolicy
 from aioutbox._topics import DEFAULT_SUBSCRIPTION
 
@@ -15,7 +15,7 @@ GRACE = 0.25
 
 @dataclass(frozen=True, slots=True)
 class Settings:
-    broker: Broker
+    broker: Broker | RoutingBroker
     retry: RetryPolicy
     tick: float
     publish_timeout: float | None

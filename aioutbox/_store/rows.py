@@ -7,8 +7,7 @@ from datetime import UTC, datetime
 from math import inf
 from types import MappingProxyType
 from typing import Literal, NamedTuple, TypeAlias
-
-from asyncpg.pgproto.pgproto import UUID
+from uuid import UUID
 
 from aioutbox._broker import Delivery
 from aioutbox._errors import PermanentError
@@ -45,6 +44,8 @@ class Row(NamedTuple):
     content_type: str
     created_at: float
     replay: int
+    decoded_id: object = None
+    """The id as the driver decodes it. A codec on a borrowed pool may make anything of it."""
     report: None = None
 
     @property
@@ -62,8 +63,9 @@ def delivery_of(row: Row) -> Delivery:
         created_at = datetime.fromtimestamp(row.created_at, UTC)
     except (OverflowError, TypeError, ValueError):
         raise MalformedRowError("Its created_at is not a usable time.") from None
-    # asyncpg's subclass, as its queries return: it is built and printed ten times faster.
-    id, attempt, tenant = UUID(row.id), row.attempts + 1, row.tenant or None
+    # The UUIDs that asyncpg decodes are built and printed many times faster than the standard ones.
+    id = row.decoded_id if isinstance(row.decoded_id, UUID) else UUID(bytes=row.id)
+    attempt, tenant = row.attempts + 1, row.tenant or None
     return Delivery(id, row.key, headers, row.content_type, created_at, attempt, row.replay, tenant)
 
 

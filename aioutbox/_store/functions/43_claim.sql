@@ -67,7 +67,7 @@ RETURNS TABLE (
     seq bigint, claim bigint, topic text, tenant text, key_hash bigint, payload bytea, size integer,
     fresh boolean, attempts integer, timeouts smallint, deaths smallint, age float8,
     failing_for float8, expires_in float8, id bytea, key text, headers text, content_type text,
-    created_at float8, replay integer, report text
+    created_at float8, replay integer, decoded_id uuid, report text
 ) LANGUAGE plpgsql AS $$
 #variable_conflict use_column
 DECLARE
@@ -156,7 +156,7 @@ BEGIN
                moment - date_part('epoch', q.first_failed_at),
                date_part('epoch', q.expires_at) - moment, uuid_send(q.id), l.key,
                l.headers::text, l.content_type, date_part('epoch', l.created_at), q.replay,
-               NULL::text
+               q.id, NULL::text
         FROM leased q LEFT JOIN LATERAL (SELECT * FROM log WHERE log.id = q.id OFFSET 0) l ON true;
     END IF;
 
