@@ -5,11 +5,12 @@ import re
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, replace
 from datetime import datetime
-from typing import Any, Protocol, TypeVar, overload
+from typing import Any, TypeVar, overload
 from uuid import UUID
 
 from aioutbox._drivers.base import Arguments, Statement
 from aioutbox._drivers.dispatch import is_async, run, run_async
+from aioutbox._drivers.shapes import AsyncConnectionLike, SyncConnectionLike
 from aioutbox._options import DEFAULT_SCHEMA, flag, quoted_schema
 from aioutbox._store.migrate import TABLES
 from aioutbox._store.sql import template
@@ -19,10 +20,6 @@ _T = TypeVar("_T")
 _OWN_TABLES = set(re.findall(r"(?m)^CREATE (?:UNLOGGED )?TABLE (\w+)", TABLES))
 # These describe the outbox and its running relays, and hold nothing that a test wrote.
 _KEPT_TABLES = {"backfill", "subscription", "removed_subscription", "installed", "boot", "relay"}
-
-
-class _AsyncConnection(Protocol):
-    def close(self) -> Awaitable[object]: ...
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,10 +42,12 @@ class WrittenRecord:
 
 @overload
 def written(  # type: ignore[overload-overlap]
-    conn: _AsyncConnection, *, committed: bool = ..., schema: str = ...
-) -> Awaitable[list[WrittenRecord]]: ...
+    conn: SyncConnectionLike, *, committed: bool = ..., schema: str = ...
+) -> list[WrittenRecord]: ...
 @overload
-def written(conn: object, *, committed: bool = ..., schema: str = ...) -> list[WrittenRecord]: ...
+def written(
+    conn: AsyncConnectionLike, *, committed: bool = ..., schema: str = ...
+) -> Awaitable[list[WrittenRecord]]: ...
 def written(conn: object, *, committed: bool = False, schema: str = DEFAULT_SCHEMA) -> object:
     """The records written in the open transaction of `conn`, in order. Await it if `conn` is async.
 
@@ -60,9 +59,9 @@ def written(conn: object, *, committed: bool = False, schema: str = DEFAULT_SCHE
 
 
 @overload
-def clear(conn: _AsyncConnection, *, schema: str = ...) -> Awaitable[None]: ...  # type: ignore[overload-overlap]
+def clear(conn: SyncConnectionLike, *, schema: str = ...) -> None: ...  # type: ignore[overload-overlap]
 @overload
-def clear(conn: object, *, schema: str = ...) -> None: ...
+def clear(conn: AsyncConnectionLike, *, schema: str = ...) -> Awaitable[None]: ...
 def clear(conn: object, *, schema: str = DEFAULT_SCHEMA) -> object:
     """Delete every record, pause and inbox id. Await it if `conn` is async. It never commits."""
     quoted_schema(schema)
