@@ -20,6 +20,7 @@ BEGIN
         lock_followers(claim_request, tid[]),
         find_blockers(integer, tid[], bigint[], bigint, bigint),
         within_budget(tid[], bigint),
+        claim(boolean, text, bigint[]),
         park(boolean, integer, bigint[], bigint),
         unpark(integer, bigint[], bigint, bigint[]),
         remove(integer, bigint[], bigint[], outcome, bigint, text, bigint[]),
