@@ -1,6 +1,5 @@
 """A transactional outbox for asyncio and PostgreSQL."""
 
-from aioutbox._admin import Admin
 from aioutbox._broker import BatchBroker, Broker, Delivery, RoutingBroker
 from aioutbox._drivers.shapes import AsyncConnectionLike, SyncConnectionLike
 from aioutbox._errors import (
@@ -19,6 +18,7 @@ from aioutbox._errors import (
 from aioutbox._ids import record_id
 from aioutbox._inbox import Inbox, SyncInbox
 from aioutbox._outbox import DEFAULT_ITERATION_RATE, Outbox
+from aioutbox._public import claim_exports
 from aioutbox._record import Record, Status
 from aioutbox._relay.service import Health
 from aioutbox._relay.settings import DEFAULT_PUBLISH_TIMEOUT
@@ -26,6 +26,7 @@ from aioutbox._retry import RetryPolicy, retry
 from aioutbox._store.migrate import migration_sql
 from aioutbox._transient import is_transient
 from aioutbox._writer import SyncWriter, Writer
+from aioutbox.admin import Admin
 
 __all__ = [
     "DEFAULT_ITERATION_RATE",
@@ -62,3 +63,4 @@ __all__ = [
     "record_id",
     "retry",
 ]
+claim_exports(__name__)

@@ -18,7 +18,10 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, slots=True)
 class Delivery:
-    """A record's other fields, for a `publish` that has a parameter named `record`."""
+    """What a broker is told about a record, if its `publish` has a parameter named `record`.
+
+    Send `id` with the message, so that consumers can drop repeats. It is the same in every attempt.
+    """
 
     id: UUID
     key: str | None

@@ -9,9 +9,11 @@ from aioutbox._errors import InvalidRecordError
 
 
 def record_id(*parts: str | bytes | int | UUID | date | Enum) -> UUID:
-    """The same id for the same parts, in every process and release.
+    """Derive a record's id from `parts`. The same parts give the same id in every release.
 
-    A part counts as its text, so `7` and `"7"` are the same. Where parts begin and end matters.
+    Use it so that a retried request writes only once, as in `record_id("paid", tenant, key)`. A
+    part counts as its text, so `7` and `"7"` are the same, but `("a", "bc")` and `("ab", "c")`
+    differ. An empty part or None raises `InvalidRecordError`.
     """
     if not parts:
         raise InvalidRecordError('record_id got no parts. Pass some, as in ("paid", order_id).')

@@ -66,40 +66,61 @@ class _BaseInbox:
 
 
 class Inbox(_BaseInbox):
-    """Remembers the ids that each consumer has handled, for at least `retention` (None: for good).
+    """Remembers the ids that a consumer has handled, so that a repeated record has one effect.
 
-    It takes the same connections as `Writer`.
+    Call `accept` in the transaction that makes the effect, on any connection that `Writer` takes.
+
+    Args:
+        schema: The PostgreSQL schema of the outbox. Migrate it in the consumer's database.
+        retention: How long an id is remembered at least. None keeps every id. Choose a time longer
+            than any repeat can take.
     """
 
     async def accept(
         self, conn: AsyncConnectionLike, record_id: UUID | str | bytes, *, consumer: str
     ) -> bool:
-        """True if `consumer` is to handle this record, in the transaction of `conn`.
+        """Return True the first time that this consumer sees the id. A rollback forgets the id.
 
-        The id is a UUID or any text of up to 255 bytes. While another transaction has accepted the
-        same id, this waits for its end.
+        If another open transaction has accepted the same id, this call waits for it to end.
+
+        Args:
+            conn: The connection whose transaction makes the effect.
+            record_id: A UUID, or any text of up to 255 bytes.
+            consumer: Names the effect, and not the process, so replicas share one name.
         """
         return await run_async(conn, self._accept, self._accept_arguments(record_id, consumer)) == 1
 
     async def prune(
         self, conn: AsyncConnectionLike, *, consumer: str, shorten: bool = False
     ) -> int:
-        """Forget all of the consumer's expired ids, and return how many there were.
+        """Forget the expired ids of `consumer`, and return how many there were.
 
-        The longest retention that the consumer has used applies. `shorten` cuts that to this one's.
+        The longest retention that the consumer has ever used applies. With `shorten`, the retention
+        of this inbox replaces it. At READ COMMITTED, `accept` prunes by itself.
         """
         return await run_async(conn, *self._prune_call(consumer, shorten))
 
 
 class SyncInbox(_BaseInbox):
-    """`Inbox` for the connections that `SyncWriter` takes."""
+    """An `Inbox` for blocking code, on any connection that `SyncWriter` takes.
+
+    It remembers the ids that a consumer has handled, so that a repeated record has one effect.
+
+    Args:
+        schema: The PostgreSQL schema of the outbox. Migrate it in the consumer's database.
+        retention: How long an id is remembered at least. None keeps every id. Choose a time longer
+            than any repeat can take.
+    """
 
     def accept(
         self, conn: SyncConnectionLike, record_id: UUID | str | bytes, *, consumer: str
     ) -> bool:
-        """True if `consumer` is to handle this record, in the transaction of `conn`."""
+        """Return True the first time that `consumer` sees the id. A rollback forgets the id."""
         return run(conn, self._accept, self._accept_arguments(record_id, consumer)) == 1
 
     def prune(self, conn: SyncConnectionLike, *, consumer: str, shorten: bool = False) -> int:
-        """Forget all of the consumer's expired ids, and return how many there were."""
+        """Forget the expired ids of `consumer`, and return how many there were.
+
+        With `shorten`, the retention of this inbox replaces any longer one that was used before.
+        """
         return run(conn, *self._prune_call(consumer, shorten))

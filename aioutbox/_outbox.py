@@ -25,13 +25,54 @@ from aioutbox._writer import Writer
 from aioutbox.events import Backlog, Hook
 
 DEFAULT_ITERATION_RATE = 5.0
+"""The seconds for which an idle relay waits at most before it looks for records again."""
 
 
 class Outbox:
-    """Writes records in the application's transactions and relays them to `broker`.
+    """Runs a relay, which publishes committed records to a broker at least once, in key order.
 
-    `database` is an `asyncpg.Pool`, which is borrowed and never closed, or a URL. Durations are
-    seconds or a `timedelta`. The constructor does no I/O. `docs/options.md` explains each option.
+    Run it with `async with Outbox(broker, pool) as outbox`, and write with `outbox.writer`. The
+    constructor does no I/O, and raises `ConfigurationError` for a bad option. Every duration is
+    seconds, a `timedelta` or text such as "7d".
+
+    Args:
+        broker: Where records go. It is an adapter, a `Router`, or any other `Broker`.
+        database: An `asyncpg.Pool`, which is borrowed and never closed, or a PostgreSQL URL.
+        subscription: The reader of the outbox that this relay serves. Relays of one subscription
+            share its records. Two subscriptions each get their own copy.
+        topics: Patterns such as `["orders.*"]`. A start adds them to the subscription, and this
+            relay publishes no other topics. Left out, the stored patterns apply, and a new
+            subscription takes every topic.
+        iteration_rate: The longest that the relay goes without looking for records. Commits and due
+            retries wake it sooner.
+        publish_timeout: How long one call of the broker may take before its records are retried.
+            Left out, it is the broker's own `publish_timeout`. If the broker has none, it starts at
+            2 seconds and doubles, up to 30, for records that keep timing out.
+        rate_limit: The most records a second for the subscription, across all its relays.
+        tenant_rate_limit: The most records a second for each tenant, across all the subscription's
+            relays. Records with no tenant are exempt.
+        retry: Which errors are retried, how far apart and how often. By default every error but
+            `PermanentError` is retried for ever.
+        give_up_after: How long until an undelivered record is dropped, so that later records of its
+            key go on. With it, no error of the broker makes a record `FAILED`.
+        batch_size: The most records that the relay fetches at once.
+        concurrency: The most calls of the broker in flight. A broker's `max_concurrency` lowers it.
+        lease: How soon the records of a relay that died pass to another relay.
+        stop_timeout: How long a stop waits for publishes that have started.
+        hooks: Functions, plain or async, that are called with each event of `aioutbox.events`.
+        listen: True keeps one connection open to hear of commits at once, and False only polls.
+            Behind a transaction pooler, pass a URL that leads directly to PostgreSQL.
+        retention: How long this subscription keeps a delivered record, and so ignores a repeat of
+            its id. None keeps every record. Left out, the stored retention applies, which is 7 days
+            for a new outbox.
+        schema: The PostgreSQL schema that holds the outbox. Give the writers the same name.
+        migrate: With True, a start creates or upgrades the schema. With False, it only checks it.
+        logger: Where the relay logs, by default to "aioutbox". It logs no payload or credential.
+        debug: With True, the relay logs each step of each delivery at the level `DEBUG`.
+
+    Attributes:
+        writer: A `Writer` for the same schema and hooks.
+        admin: An `Admin` for the same database and schema.
     """
 
     _is_application: ClassVar[bool] = True
@@ -112,6 +153,7 @@ class Outbox:
 
     @property
     def subscription(self) -> str:
+        """The name of the subscription that this outbox serves."""
         return self._settings.subscription
 
     async def __aenter__(self) -> Self:

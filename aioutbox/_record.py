@@ -24,6 +24,12 @@ MAX_CONTENT_TYPE_BYTES = 255
 
 
 class Status(StrEnum):
+    """Where a record stands with a subscription.
+
+    It is `PENDING` while it waits, in `PROGRESS` while a relay holds it, and `DONE` once it was
+    delivered or dropped. A `FAILED` record holds up its key until someone requeues or skips it.
+    """
+
     PENDING = "pending"
     PROGRESS = "progress"
     DONE = "done"
@@ -32,13 +38,25 @@ class Status(StrEnum):
 
 @dataclass(frozen=True, slots=True, init=False)
 class Record:
-    """An event to publish. Bad values raise `InvalidRecordError` here, before any SQL.
+    """An event to publish. A bad value raises `InvalidRecordError` here, before any SQL.
 
-    `payload` is kept byte for byte if it is bytes, as UTF-8 if it is text, and as JSON otherwise.
-    Records that share a `key` are published in the order written. A repeated `id` is ignored.
-    Tenants take turns, so that one's backlog does not delay another's records.
-    No publish starts before `deliver_at` or after `expires_at`. A timedelta, or text such as "5m",
-    counts from the write.
+    Topics, tenants, keys and ids are shown to operators and may be logged, so keep secrets out.
+
+    Args:
+        topic: Where the broker sends the record. It has at most 255 bytes.
+        payload: Bytes are kept as they are, and text as UTF-8. Anything else becomes JSON,
+            including dataclasses and pydantic models. The result has at most 16 MiB.
+        id: A UUID or its text. A record whose id is already stored is ignored. Left out, the id is
+            new. `record_id` derives an id from an idempotency key.
+        key: Records that share a key are published in the order written, so one that fails holds up
+            the others. It has at most 1 KiB.
+        headers: Text that travels beside the payload, at most 64 KiB in all.
+        content_type: The payload's media type. Left out, it follows from the payload's type.
+        deliver_at: No publish starts before this time. It is an aware `datetime`, or else a
+            `timedelta` or text such as "5m" that counts from the write. It cannot go with `key`.
+        tenant: Whose record it is, in at most 255 bytes. Tenants take turns, so that one tenant's
+            backlog does not delay the others.
+        expires_at: No publish starts after this time. It is spelled like `deliver_at`.
     """
 
     topic: str

@@ -22,12 +22,24 @@ _RETRYING = tenacity.AsyncRetrying()
 
 
 class RetryPolicy:
-    """Which errors are retried, how far apart and how often.
+    """Says which errors are retried, how far apart and how often.
 
-    First come the immediate retries, then the backoff ones. Left out, `backoff_retries` is 2 for
-    the application's calls and unlimited in the relay, and `is_transient` is
-    `aioutbox.is_transient` for the former and everything but `PermanentError` in the latter.
-    `wait` and `stop` take tenacity's strategies, in place of the schedule and of the counts.
+    Pass it as `Outbox(retry=...)`. For your own async functions, use it as a decorator or through
+    `call`.
+
+    Args:
+        immediate_retries: How many retries come first, with no wait.
+        backoff_retries: How many retries follow, with a growing wait. Left out, there is no limit
+            in the relay, and your own calls get 2.
+        delay: The first of the growing waits.
+        backoff_factor: Each later wait is the one before it times this factor.
+        max_delay: No wait is longer than this, except after a `ThrottledError`.
+        jitter: With True, each wait is shortened at random by up to half.
+        is_transient: An error for which this function returns False is never retried. Left out, the
+            relay retries all but `PermanentError`, and your own calls go by
+            `aioutbox.is_transient`.
+        wait: A tenacity strategy that replaces the growing waits.
+        stop: A tenacity strategy that replaces the default number of retries.
     """
 
     def __init__(
@@ -93,9 +105,9 @@ class RetryPolicy:
         return with_retries
 
     def next_delay(self, error: Exception, attempt: int, elapsed: float = 0.0) -> float | None:
-        """The relay's wait after the given attempt failed, or None if the record has failed.
+        """Return the relay's wait in seconds after an attempt failed, or None if it gives up.
 
-        `elapsed` is the time since the record's first failure.
+        `attempt` counts from 1, and `elapsed` is the seconds since the record's first failure.
         """
         if not (
             self._is_transient(error)

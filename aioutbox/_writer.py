@@ -55,25 +55,31 @@ class _BaseWriter:
 
 
 class Writer(_BaseWriter):
-    """Adds records to an open transaction, and never commits it. It needs no running outbox.
+    """Adds records to your open transaction, and never commits it. It needs no running outbox.
 
-    `conn` is an asyncpg connection, a psycopg `AsyncConnection`, or a SQLAlchemy `AsyncSession`
-    (which is flushed first) or `AsyncConnection`. Hooks that are a `HeaderSource` add headers.
+    Each call takes the connection that makes your other changes: an asyncpg connection, a psycopg
+    `AsyncConnection`, or a SQLAlchemy `AsyncSession` or `AsyncConnection`. A session is flushed
+    first. A connection with no transaction raises `NoTransactionError`.
+
+    Args:
+        schema: The PostgreSQL schema of the outbox. Give the relay the same name.
+        hooks: Each hook that is a `HeaderSource` adds its headers to every record.
     """
 
     async def write(
         self, conn: AsyncConnectionLike, record: Record, *, replace: bool = False
     ) -> bool:
-        """Write one record. False means that its id is already there and nothing was written.
+        """Write one record. Return False if its id is already stored, and nothing was written.
 
-        With `replace`, it takes the place of a record with that id, if `cancel` could stop that.
+        With `replace`, the record takes the place of the stored one, unless a publish of that one
+        may have started.
         """
         return await run_async(conn, *self._call_for(record, replace)) == 1
 
     async def cancel(self, conn: AsyncConnectionLike, id: UUID | str) -> bool:
-        """True means that the record is never published, once this transaction commits.
+        """Stop the record with this id from being published, once the transaction commits.
 
-        False means that nothing changed: a publish may have started, or the id is unknown.
+        Return False, and change nothing, if a publish may have started or the id is unknown.
         """
         return bool(await run_async(conn, self._cancel, (parse_id(id).hex,)))
 
@@ -94,14 +100,29 @@ class Writer(_BaseWriter):
 
 
 class SyncWriter(_BaseWriter):
-    """`Writer` for a psycopg `Connection`, a SQLAlchemy `Session` or `Connection`, or Django."""
+    """A `Writer` for blocking code. It adds records to your transaction, and never commits it.
+
+    Each call takes a psycopg `Connection`, a SQLAlchemy `Session` or `Connection`, or Django's
+    `connection`. A connection with no transaction raises `NoTransactionError`.
+
+    Args:
+        schema: The PostgreSQL schema of the outbox. Give the relay the same name.
+        hooks: Each hook that is a `HeaderSource` adds its headers to every record.
+    """
 
     def write(self, conn: SyncConnectionLike, record: Record, *, replace: bool = False) -> bool:
-        """As `Writer.write`."""
+        """Write one record. Return False if its id is already stored, and nothing was written.
+
+        With `replace`, the record takes the place of the stored one, unless a publish of that one
+        may have started.
+        """
         return run(conn, *self._call_for(record, replace)) == 1
 
     def cancel(self, conn: SyncConnectionLike, id: UUID | str) -> bool:
-        """As `Writer.cancel`."""
+        """Stop the record with this id from being published, once the transaction commits.
+
+        Return False, and change nothing, if a publish may have started or the id is unknown.
+        """
         return bool(run(conn, self._cancel, (parse_id(id).hex,)))
 
     def write_many(self, conn: SyncConnectionLike, records: Iterable[Record]) -> int:

@@ -26,6 +26,7 @@ from aioutbox._admin.results import (
     Throughput,
 )
 from aioutbox._admin.subscriptions import SubscriptionInfo
+from aioutbox._public import claim_exports
 
 __all__ = [
     "Admin",
@@ -51,3 +52,4 @@ __all__ = [
     "Throughput",
     "TopicStats",
 ]
+claim_exports(__name__)

@@ -17,27 +17,36 @@ class Event:
 
 
 Hook: TypeAlias = Callable[[Event], Awaitable[object] | object]
+"""A function that is called with each event. A plain one runs on the event loop: do not block."""
 
 
 @runtime_checkable
 class HeaderSource(Protocol):
     """A hook that also adds headers to each record as it is written, such as a trace context."""
 
-    def write_headers(self) -> Mapping[str, str]: ...
+    def write_headers(self) -> Mapping[str, str]:
+        """Return the headers to add. It is called in the writer's own task or thread."""
+        ...
 
 
 @dataclass(frozen=True, slots=True)
 class Started(Event):
+    """The relay with this name has started."""
+
     relay: str
 
 
 @dataclass(frozen=True, slots=True)
 class Stopped(Event):
+    """The relay with this name has stopped."""
+
     relay: str
 
 
 @dataclass(frozen=True, slots=True)
 class Claimed(Event):
+    """The relay fetched `count` records to publish."""
+
     count: int
 
 
@@ -126,6 +135,8 @@ class TopicDown(Event):
 
 @dataclass(frozen=True, slots=True)
 class TopicUp(Event):
+    """A topic that was down for this tenant takes records again."""
+
     topic: str
     tenant: str | None = None
 
@@ -166,6 +177,8 @@ class Backlog(Event):
 
 @dataclass(frozen=True, slots=True)
 class Pruned(Event):
+    """`count` done records passed their retention, and were removed."""
+
     count: int
 
 

@@ -26,7 +26,11 @@ _numbers = count()
 
 
 class Aggregate:
-    """A mixin for mapped classes, in blocking and async sessions alike."""
+    """A mixin that lets a mapped object `emit` records, in blocking and async sessions alike.
+
+    The records are written in the transaction that saves the object. For another schema or for
+    hooks, set `__outbox_writer__ = SyncWriter(...)` on your class.
+    """
 
     __outbox_writer__: ClassVar[SyncWriter] = SyncWriter()
 

@@ -46,10 +46,12 @@ _FIRST_REACH = 1000
 class Admin(ChangeCalls, PauseCalls, SubscriptionCalls, EraseCall):
     """Inspects and repairs an outbox. It needs no running relay, and its reads need only SELECT.
 
-    `database` is an `asyncpg.Pool`, which is never closed, or a DSN. With a DSN each call connects
-    anew, unless it is made inside `async with admin`.
+    `Filters` describes the `**filters` that several calls take.
 
-    `on_progress`, where a call has it, gets the running total after each batch.
+    Args:
+        database: An `asyncpg.Pool`, which is never closed, or a PostgreSQL URL. With a URL each
+            call connects anew, unless it is made inside `async with admin`.
+        schema: The PostgreSQL schema that holds the outbox.
     """
 
     def __init__(
@@ -72,7 +74,10 @@ class Admin(ChangeCalls, PauseCalls, SubscriptionCalls, EraseCall):
         self._entered.get().pop().close()
 
     async def stats(self, *, exact: bool = False, subscription: str | None = None) -> Stats:
-        """The backlog and what holds it up. A large one is estimated, unless `exact` is set."""
+        """Return the backlog and what holds it up, for one `subscription` or for all.
+
+        The counts of a large backlog are estimated, unless `exact` is set.
+        """
         flag("exact", exact)
         with self._connected():
             sub = await self._names.subscription_id(subscription)
@@ -85,7 +90,10 @@ class Admin(ChangeCalls, PauseCalls, SubscriptionCalls, EraseCall):
         return found and decoding.stored_record(*found)
 
     async def why(self, id: UUID | str, *, subscription: str | None = None) -> Explanation:
-        """What the record is waiting for, and what to do about it."""
+        """Explain what the record is waiting for, and what to do about it.
+
+        The answer is about the given `subscription`, or else about the one that is worst off.
+        """
         asked = record_id(id)
         with self._connected():
             name = await self._names.subscription(subscription)
@@ -110,10 +118,14 @@ class Admin(ChangeCalls, PauseCalls, SubscriptionCalls, EraseCall):
         newest_first: bool = False,
         **filters: Unpack[Filters],
     ) -> Page:
-        """Matching records of any status, oldest first unless `newest_first` is set.
+        """Return a page of the records that match the `filters`, whatever their status.
 
-        The search goes on until the page is full or no record is left. Given `patience`, it stops
-        after about that long, and the page may be short, even empty, and still have a cursor.
+        Args:
+            limit: The most records on the page.
+            cursor: The `cursor` of the page before, to go on from there.
+            patience: The search stops after about this long. The page may then be short, or even
+                empty, and still have a cursor. Left out, the search goes on until the page is full.
+            newest_first: With True, the newest records come first, and otherwise the oldest.
         """
         count("limit", limit, most=MAX_PAGE)
         flag("newest_first", newest_first)
@@ -135,7 +147,10 @@ class Admin(ChangeCalls, PauseCalls, SubscriptionCalls, EraseCall):
                 reach = min(4 * reach, LONGEST_REACH)
 
     async def count(self, *, on_progress: Progress = None, **filters: Unpack[Filters]) -> int:
-        """How many records `list` would give. It is exact, so it takes as long as their search."""
+        """Count the records that match the `filters`. The count is exact, so it can be slow.
+
+        `on_progress` is called with the running total after each batch.
+        """
         total = 0
         with self._connected():
             async for found in self._search("find_count", await self._selection(filters)):
@@ -149,7 +164,10 @@ class Admin(ChangeCalls, PauseCalls, SubscriptionCalls, EraseCall):
         topic: str | None = None,
         tenant: str | None = None,
     ) -> Sequence[FailureGroup]:
-        """Failed deliveries grouped by error, the largest group first; at most 100 groups."""
+        """Return the failed deliveries in at most 100 groups by error, the largest group first.
+
+        `subscription`, `topic` and `tenant` narrow the search, as they do in `Filters`.
+        """
         selection = Selection.of({"subscription": subscription, "topic": topic, "tenant": tenant})
         with self._connected():
             wanted = json.dumps(await self._names.search_for(selection))
@@ -165,7 +183,10 @@ class Admin(ChangeCalls, PauseCalls, SubscriptionCalls, EraseCall):
     async def throughput(
         self, window: Duration = 300, *, steps: int = 60, subscription: str | None = None
     ) -> Sequence[Throughput]:
-        """Deliveries that became done in each equal step of the last `window`, oldest first."""
+        """Count the deliveries that became done in the last `window`, in equal `steps`.
+
+        The oldest step comes first. With `subscription`, only its deliveries count.
+        """
         step = seconds("window", window) / count("steps", steps, most=1000)
         with self._connected():
             sub = await self._names.subscription_id(subscription)

@@ -65,6 +65,8 @@ class TenantStats(_Standing):
 
 @dataclass(frozen=True, slots=True)
 class SubscriptionStats(_Counts):
+    """The backlog of one subscription."""
+
     name: str
     relays: int
     """How many are running."""
@@ -74,7 +76,7 @@ class SubscriptionStats(_Counts):
 
 @dataclass(frozen=True, slots=True)
 class Pause:
-    """None stands for any."""
+    """A pause that is in force. A name that is None stands for any."""
 
     subscription: str | None
     topic: str | None
@@ -123,6 +125,8 @@ class BlockedKey:
 
 @dataclass(frozen=True, slots=True)
 class Stats(_Counts):
+    """The backlog and what holds it up. Counts are of deliveries, and ages are in seconds."""
+
     estimated: bool
     """The backlog is large, so most of it was sampled."""
     named: bool

@@ -17,9 +17,11 @@ class PauseCalls(Calls):
         subscription: str | None = None,
         force: bool = False,
     ) -> bool:
-        """Stop every relay from claiming what matches all that is given. False if already paused.
+        """Stop every relay from starting on the records that match all the names given.
 
-        A name that looks mistyped is refused, unless `force` is set.
+        You may name a `topic`, a `tenant` and a `subscription`. Writes go on, and records that a
+        relay already holds still go out. A name that looks mistyped is refused, unless `force` is
+        set. Return False if the same pause was already in force.
         """
         with self._connected():
             scope = await self._names.scope("pause", topic, tenant, subscription)
@@ -36,7 +38,10 @@ class PauseCalls(Calls):
         tenant: str | None = None,
         subscription: str | None = None,
     ) -> bool:
-        """Undo the `pause` that had the same arguments. False if none of it was paused."""
+        """End the pause that has the same `topic`, `tenant` and `subscription`.
+
+        Return False if there is none. If a wider or narrower pause is in force, the error names it.
+        """
         with self._connected():
             scope = await self._names.scope("resume", topic, tenant, subscription)
             for spelling in dict.fromkeys((scope, scope.trimmed())):
@@ -51,7 +56,7 @@ class PauseCalls(Calls):
         return False
 
     async def has_seen(self, *, topic: str | None = None, tenant: str | None = None) -> bool:
-        """Whether an undelivered or recent record has the topic, and a retained one the tenant."""
+        """Say whether a waiting or recent record has the `topic`, and any record the `tenant`."""
         Selection.of({"topic": topic, "tenant": tenant})
         with self._connected():
             given = {"topic": topic, "tenant": tenant}.items()

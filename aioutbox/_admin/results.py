@@ -70,12 +70,16 @@ class RecordInfo(DeliveryInfo):
 
 @dataclass(frozen=True, slots=True)
 class StoredRecord(RecordInfo):
+    """A record with its payload and headers, as `Admin.get` returns it."""
+
     headers: Mapping[str, str] = field(repr=False, hash=False)
     payload: bytes = field(repr=False)
 
 
 @dataclass(frozen=True, slots=True)
 class Page(Sequence[RecordInfo]):
+    """The records that one call of `Admin.list` found. It is a sequence of them."""
+
     records: tuple[RecordInfo, ...]
     cursor: str | None
     """Pass it to `list`, with the same filters, to go on. None at the end."""
@@ -93,6 +97,8 @@ class Page(Sequence[RecordInfo]):
 
 @dataclass(frozen=True, slots=True)
 class RelayInfo:
+    """A relay that is running or has lately died, as `Admin.relays` returns it."""
+
     name: str
     alive: bool
     """False if its heartbeat stopped. A relay that stopped cleanly is not listed."""
@@ -137,6 +143,8 @@ class Throughput:
 
 
 class Reason(StrEnum):
+    """What a record waits for or how it ended, in an `Explanation` or a `Problem`."""
+
     UNKNOWN = "unknown"
     DELIVERED = "delivered"
     SKIPPED = "skipped"

@@ -20,6 +20,8 @@ _POLL = 0.05
 
 @dataclass(frozen=True, slots=True)
 class SubscriptionInfo:
+    """A subscription as it is stored, as `Admin.subscriptions` returns it."""
+
     name: str
     topics: tuple[str, ...]
     """`("*",)` for every topic."""
@@ -36,7 +38,7 @@ class SubscriptionInfo:
 
 class SubscriptionCalls(Calls):
     async def subscriptions(self) -> Sequence[SubscriptionInfo]:
-        """By name."""
+        """Return every subscription, sorted by name."""
         return [
             SubscriptionInfo(
                 **found
@@ -57,11 +59,15 @@ class SubscriptionCalls(Calls):
         patience: Duration = 60,
         on_progress: Progress = None,
     ) -> int:
-        """Create the subscription, or set its patterns to exactly these.
+        """Create a subscription, or change its patterns. Return how many earlier records it got.
 
-        With `since` it also gets the retained records from then on that it has not had, and their
-        number is returned. That first waits, for up to `patience`, for the transactions that are
-        open. If it is interrupted, or gives up waiting, any running relay finishes the work.
+        Args:
+            name: The subscription's name.
+            topics: Patterns such as `["orders.*"]`. They replace those that are stored.
+            since: The subscription also gets the retained records from this time on that it has not
+                had. If the call is interrupted, any running relay finishes that work.
+            patience: How long to wait for open transactions, which may still write such records.
+            on_progress: It is called with the running total after each batch.
         """
         subscription_name("name", name)
         patterns = json.dumps(for_postgresql(topic_patterns(topics)))

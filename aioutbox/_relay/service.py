@@ -26,6 +26,8 @@ _VITAL_PARTS = ("claim", "settle", "heartbeat")
 
 @dataclass(frozen=True, slots=True)
 class Health:
+    """What `Outbox.health` returns. It is true when `ok` is."""
+
     ok: bool
     """The relay runs and reaches its database. A broker's outage leaves it true."""
     reason: str | None = None

@@ -7,6 +7,8 @@ from aioutbox._retry import RetryPolicy
 from aioutbox._topics import DEFAULT_SUBSCRIPTION
 
 DEFAULT_PUBLISH_TIMEOUT = 2.0
+"""The seconds that a publish gets at first, if neither the outbox nor the broker names a timeout.
+"""
 RATE_BURST = 0.05
 """Under a rate limit, a claim may take one record and this many seconds' worth more."""
 GRACE = 0.25

@@ -31,10 +31,13 @@ MIGRATIONS = [_texts(folder) for folder in _entries(SQL_FILES / "migrations")]
 
 
 def migration_sql(schema: str = DEFAULT_SCHEMA, *, from_version: int = 0) -> str:
-    """The SQL that brings a schema at `from_version` up to date. Run it in one transaction.
+    """Return the SQL that installs or upgrades the outbox. Run it in one transaction.
 
-    It changes nothing if it has been applied before, or the schema is a later one. From the
-    current version it only states the functions again.
+    The SQL changes nothing if it has been applied before, or if the schema is a later one.
+
+    Args:
+        schema: The PostgreSQL schema that holds the outbox.
+        from_version: The version that is installed now, or 0 if there is no outbox yet.
     """
     count("from_version", from_version, least=0, most=VERSION)
     # One EXECUTE for each file, because PostgreSQL quotes the whole of a failed one in its error.

@@ -36,7 +36,11 @@ class _ClosingBroker(RecordBroker, Protocol):
 
 
 def broker_from_url(url: str, **options: Any) -> _ClosingBroker:
-    """The adapter for a URL or an SNS topic's ARN, not yet connected. `options` go to it."""
+    """Return the adapter for a broker's URL or an SNS topic's ARN. It connects on first use.
+
+    The scheme of `url` picks the adapter, as in `kafka://`, `nats://`, `amqp://`, `redis://` or
+    `https://`. The `options` are passed to that adapter.
+    """
     for pattern, module, name in _ADAPTERS:
         if isinstance(url, str) and re.match(pattern, url.strip(), re.I):
             adapter = getattr(import_module(f"aioutbox.brokers.{module}"), name)

@@ -12,10 +12,13 @@ from aioutbox._loops import PerLoop
 
 
 class Router:
-    """`Router({"orders.*": kafka, "mail.*": webhook})`. Entering it enters its brokers.
+    """A broker that sends each topic to one of several brokers. Entering it enters them all.
 
-    A topic named exactly wins, then the first pattern that matches. Patterns are those of
-    `fnmatch`, so `*` spans dots, and letter case counts.
+    Args:
+        routes: Topic patterns and their brokers, as in `{"orders.*": kafka, "mail.*": hook}`. A
+            topic that is named exactly wins, and then the first pattern that matches. Patterns are
+            those of `fnmatch`, so `*` spans dots, and letter case counts. A record with no route
+            waits for a relay that has one.
     """
 
     def __init__(self, routes: Mapping[str, Broker]) -> None:

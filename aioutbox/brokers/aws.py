@@ -178,10 +178,15 @@ class _AwsBroker(Adapter[Any, _Message]):
 
 
 class SqsBroker(_AwsBroker):
-    """Sends every topic to one queue, which is taken for FIFO if its name ends in `.fifo`.
+    """Sends every topic to one SQS queue. It connects on first use.
 
-    `client` is the application's aiobotocore client, which is never closed. Otherwise `options`
-    go to `session.create_client`, and credentials are found as AWS's own tools find them.
+    Args:
+        queue_url: The queue's URL. The queue is taken for FIFO if its name ends in `.fifo`.
+        client: Your own aiobotocore client, which is never closed.
+        session: Your own aiobotocore session, from which the client is made. Without `client` or
+            `session`, credentials are found as AWS's own tools find them.
+        ack_timeout: How long the relay waits for an acknowledgement before it retries.
+        **options: These are passed to aiobotocore's `create_client`, as in `endpoint_url=`.
     """
 
     _name = "SQS"
@@ -219,7 +224,16 @@ class SqsBroker(_AwsBroker):
 
 
 class SnsBroker(_AwsBroker):
-    """Sends every topic to one SNS topic. The other arguments are those of `SqsBroker`."""
+    """Sends every topic to one SNS topic. It connects on first use.
+
+    Args:
+        topic_arn: The ARN of the SNS topic, which also gives the region.
+        client: Your own aiobotocore client, which is never closed.
+        session: Your own aiobotocore session, from which the client is made. Without `client` or
+            `session`, credentials are found as AWS's own tools find them.
+        ack_timeout: How long the relay waits for an acknowledgement before it retries.
+        **options: These are passed to aiobotocore's `create_client`, as in `endpoint_url=`.
+    """
 
     _name = "SNS"
     _body_field = "Message"

@@ -32,10 +32,14 @@ _LINE_BYTES = len(": \r\n")
 
 
 class NatsBroker(Adapter[Session, Message]):
-    """Publishes to the JetStream stream that covers the subject named by the topic.
+    """Publishes each record to JetStream, with its topic as the subject.
 
-    `url` is a URL, several of them, or the application's connected client, which is never closed.
-    `options` go to `nats.connect`, as in `tls=` or `user_credentials=`.
+    It connects on first use. Records wait until a stream covers their subject.
+
+    Args:
+        url: A URL, several of them, or your own connected client, which is never closed.
+        ack_timeout: How long the relay waits for an acknowledgement before it retries.
+        **options: These are passed to `nats.connect`, as in `tls=` or `user_credentials=`.
     """
 
     _name = "NATS"

@@ -38,10 +38,19 @@ _OWN_SETTINGS = ("exchange", "allow_unrouted")
 
 
 class RabbitMQBroker(Adapter[Connection, tuple[Message, int]]):
-    """Publishes to `exchange` (`amq.topic` by default), with the topic as the routing key.
+    """Publishes each record to an exchange, with its topic as the routing key.
 
-    `url` is a URL or pika's `ConnectionParameters`. A record that no queue is bound for waits,
-    unless its topic matches a pattern in `allow_unrouted`.
+    It connects on first use, and declares no exchange or queue.
+
+    Args:
+        url: An `amqp://` or `amqps://` URL, or pika's `ConnectionParameters`.
+        exchange: The default is `amq.topic`. With `""`, the topic is the name of a queue.
+        allow_unrouted: A record that no queue is bound for waits, unless its topic matches one of
+            these patterns. Then it counts as delivered.
+        ack_timeout: How long the relay waits for an acknowledgement before it retries.
+        ssl_context: Pass one for a private authority or a client certificate, with `amqps://`.
+        client_properties: RabbitMQ shows these, as in `{"connection_name": "relay"}`.
+        **unknown: Any other option is refused, with advice on where it belongs.
     """
 
     _name = "RabbitMQ"

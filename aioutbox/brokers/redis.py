@@ -81,12 +81,16 @@ _encode_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encod
 
 
 class RedisBroker(Adapter[ConnectionPool, _Message]):
-    """Adds each record to the stream named by its topic.
+    """Adds each record to the Redis stream that its topic names. It connects on first use.
 
-    `url` is a URL, or the application's `redis.asyncio.Redis`, which is never closed. `options`
-    go to its connection pool. `maxlen` trims each stream to about that many entries, read or not.
-    `replicas` must have an entry before it is acknowledged: left out, that is one with Sentinel
-    or once the primary has shown a replica, and until then none.
+    Args:
+        url: A URL, or your own `redis.asyncio.Redis`, which is never closed.
+        maxlen: Each stream is trimmed to about this many entries, whether or not they were read.
+            Left out, nothing is trimmed.
+        replicas: How many replicas must have an entry before it counts as delivered. Left out, it
+            is 1 with Sentinel or once the primary has shown a replica, and 0 until then.
+        ack_timeout: How long the relay waits for an acknowledgement before it retries.
+        **options: These are passed to the connection pool of redis-py.
     """
 
     _name = "Redis"

@@ -26,10 +26,15 @@ _logger = logging.getLogger("aioutbox")
 
 
 class Dashboard:
-    """An ASGI app over `admin`, or over the `Admin` that a function of the request returns.
+    """An ASGI app that shows what is stuck and why, and repairs it. Mount it under any prefix.
 
-    `authorize` gets each Starlette request, and may be async. Only `True` lets the request in.
-    A `Response`, such as a redirect to your login page, is sent in place of the refusal.
+    Args:
+        admin: An `Admin`, or a function that takes the request and returns one.
+        authorize: This function, plain or async, gets each Starlette request. Only `True` lets the
+            request in, and whoever gets in can read every payload. A `Response`, such as a redirect
+            to your login page, is sent in place of the refusal.
+        read_only: With True there are no buttons, and no routes that change anything.
+        title: The name in the header and the browser's tab.
     """
 
     def __init__(

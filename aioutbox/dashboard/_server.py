@@ -57,9 +57,14 @@ async def serve(
     read_only: bool = False,
     on_ready: Callable[[str], object],
 ) -> None:
-    """Serve until cancelled. `on_ready` gets a link that lets one browser in.
+    """Serve the dashboard over plain HTTP until cancelled. No signal handler is installed.
 
-    Port 0 picks a free one. No signal handler is installed, and `admin` is left open.
+    Args:
+        admin: The outbox to show. It is left open.
+        host: The address to listen on.
+        port: The port to listen on. With 0, a free one is picked.
+        read_only: With True there are no buttons, and no routes that change anything.
+        on_ready: It is called with a link that lets one browser in.
     """
     login = _OneTimeLogin()
     dashboard = Dashboard(admin, authorize=login.authorize, read_only=read_only)

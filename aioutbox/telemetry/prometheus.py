@@ -81,10 +81,12 @@ def _bounded(value: str, known: set[str], limit: int) -> str:
 
 
 class PrometheusHook:
-    """Keeps `aioutbox_*` metrics in `registry`. Pass it as `Outbox(hooks=[...])`.
+    """Keeps the relay's `aioutbox_*` metrics. Pass it as `Outbox(hooks=[...])`.
 
-    `outbox` is the label that tells several outboxes apart. Topics after the first `max_topics`
-    are counted under the label "(other)".
+    Args:
+        registry: The `prometheus_client` registry that holds the metrics.
+        outbox: The label that tells outboxes apart. Give each database or schema its own.
+        max_topics: This many topics get a label of their own. Later ones count as "(other)".
     """
 
     wants_backlog = True

@@ -1,5 +1,6 @@
 """Helpers for an application's tests. The pytest fixtures are in `aioutbox.testing.fixtures`."""
 
+from aioutbox._public import claim_exports
 from aioutbox.testing._binaries import PostgresLaunchError
 from aioutbox.testing._broker import MemoryBroker, Message
 from aioutbox.testing._postgres import ThrowawayPostgres
@@ -14,3 +15,4 @@ __all__ = [
     "clear",
     "written",
 ]
+claim_exports(__name__)

@@ -12,13 +12,14 @@ from aioutbox._options import Duration, count, seconds
 
 @dataclass(frozen=True, slots=True)
 class Message:
-    """One acknowledged publish."""
+    """A record that a `MemoryBroker` acknowledged."""
 
     topic: str
     payload: bytes
     record: Delivery
 
     def json(self) -> Any:
+        """Return the payload, decoded as JSON."""
         return json.loads(self.payload)
 
 
@@ -43,6 +44,7 @@ class MemoryBroker:
         self._stalled: set[asyncio.Event] = set()
 
     async def publish(self, topic: str, payload: bytes, *, record: Delivery) -> None:
+        """Add the record to `messages`, unless this broker was told to fail or stall."""
         self.attempts += 1
         while fault := self._fault_for(topic):
             if fault.error is None:
@@ -58,13 +60,17 @@ class MemoryBroker:
     def fail(
         self, error: Exception | None = None, *, times: int | None = None, topic: str | None = None
     ) -> None:
-        """Raise `error` from the next `times` publishes, or from all until `recover`."""
+        """Make publishes raise `error`, which by default is a `TransientError`.
+
+        That lasts for `times` publishes, or else until `recover`. With `topic`, only that one
+        fails.
+        """
         if error is None:
             error = TransientError("MemoryBroker was told to fail")
         self._faults.append(_Fault(topic, error, None if times is None else count("times", times)))
 
     def stall(self, *, topic: str | None = None) -> None:
-        """Make publishes hang until `recover`, or until the relay times them out."""
+        """Make publishes, of one `topic` or of all, hang until `recover` or until they time out."""
         self._faults.append(_Fault(topic))
 
     def recover(self) -> None:
@@ -75,7 +81,10 @@ class MemoryBroker:
     async def wait_for(
         self, count: int = 1, *, topic: str | None = None, timeout: Duration = 10
     ) -> list[Message]:
-        """Wait until at least `count` messages (of `topic`) have arrived, and return them all."""
+        """Wait until at least `count` messages have arrived, and return them all.
+
+        With `topic`, only its messages count. After `timeout`, this raises `TimeoutError`.
+        """
         found: list[Message] = []
         seen = 0
         try:
