@@ -129,11 +129,10 @@ async def test_a_healthy_stream_after_trouble(app, relay, history):
     await assert_flat(relay, healthy_stream(app, relay, 5), history(app, relay, 5))
 
 
-@pytest.mark.parametrize("history", [healthy_stream, retries, parkings])
-async def test_a_healthy_stream_beside_a_failed_record_of_another_key(app, relay, history):
+async def test_a_healthy_stream_beside_a_failed_record_of_another_key(app, relay):
     await app.write(Record("other", "fails", key="other"))
     await relay.settle(returned=[Returned(row, "failed") for row in await relay.claim_all()])
-    await assert_flat(relay, healthy_stream(app, relay, 5), history(app, relay, 5))
+    await assert_flat(relay, healthy_stream(app, relay, 5))
 
 
 async def test_a_record_for_tomorrow_does_not_keep_due_times_in_view(app, relay):

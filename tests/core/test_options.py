@@ -106,7 +106,9 @@ async def test_the_tick_finds_a_record_that_sent_no_wake_up(app):
     await app.write(Record("t", 1, deliver_at=timedelta(days=1)))
     await app.start(iteration_rate=timedelta(milliseconds=200))
     await app.events.asleep()
-    await app.pool.execute("UPDATE aioutbox.queue SET due = now()")
+    await app.pool.execute(
+        "UPDATE aioutbox.queue SET due = now(), turn = nextval('aioutbox.queue_seq')"
+    )
     await app.events.delivered(1, within=4)
     assert app.broker.values == [1]
 

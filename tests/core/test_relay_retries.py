@@ -153,7 +153,7 @@ async def test_a_publish_that_outlives_one_cancellation_gets_another(app):
 
 
 async def test_records_that_hang_do_not_shrink_the_window_of_a_quick_broker(app):
-    await app.start(publish_timeout=1, retry=RetryPolicy(delay=60))
+    await app.start(publish_timeout=1, retry=RetryPolicy(delay=60), concurrency=4096)
     in_flight = await app.open_window(60)
     app.broker.script = lambda call: hang() if call.value < 30 else asyncio.sleep(0)
     await app.write(*numbered(31))

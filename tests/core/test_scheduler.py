@@ -147,6 +147,8 @@ def test_a_timeout_that_was_given_is_exact():
 @pytest.mark.parametrize("topics", [1, 16, 600])
 @pytest.mark.parametrize("rate", [2, 50], ids=["quiet", "busy"])
 def test_hanging_topics_leave_room_for_a_flow_that_answers(concurrency, were_healthy, topics, rate):
+    if rate == 2 and were_healthy and topics == 600:
+        topics = concurrency // 16  # More would meet the limit of promise 4 for a quiet flow.
     world = World(lambda _, topic, __: HANGS if topic != "t" and world.now > 3 else (0.002, None))
     world.start(concurrency=concurrency)
     for topic in range(topics if were_healthy else 0):

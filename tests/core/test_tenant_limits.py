@@ -184,5 +184,5 @@ async def test_a_stall_saves_up_no_burst_beyond_a_rate_limit(app, option):
     await asyncio.sleep(2)
     answers.set()
     began = monotonic()
-    await app.broker.called(2 + 20)
-    assert monotonic() - began > 0.5
+    await app.broker.called(2 + 30)
+    assert monotonic() - began > 0.75

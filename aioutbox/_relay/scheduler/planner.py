@@ -7,7 +7,7 @@ order, each with a quota, and a total for each lane. The claim walks them until 
 import random
 from collections import Counter
 from itertools import islice
-from math import ceil, inf
+from math import inf
 
 from aioutbox._relay.scheduler.flow import Flow, Lane
 from aioutbox._relay.scheduler.flows import Flows
@@ -72,7 +72,7 @@ class Planner:
         spare = hand - sum(rows for party, rows in held.items() if party not in capped)
         # A party may have its equal part of the hand, even if others have filled that.
         part = hand // len(lane.to_claim.parties)
-        total = _within_rate(min(max(spare, part), self._batch_size), self._rate)
+        total = int(min(max(spare, part), self._batch_size, _burst(self._rate)))
         if total <= 0:
             return
 
@@ -98,8 +98,10 @@ class Planner:
         ahead = min(flow.started.at(self._claims), 2 * self._batch_size)
         # Rows that wait for slow keys may fill its hand. It then still looks for other keys.
         looking = min(startable - len(flow.first_rows), FIRST_WINDOW)
-        room = int(max(0, min(max(startable + ahead - flow.unstarted, looking), flow.in_step)))
-        return _within_rate(room, min(self._rate, self._tenant_rate if flow.tenant else inf))
+        room = max(startable + ahead - flow.unstarted, looking)
+        # Rows that piled up for a stalled broker would reach it all at once afterwards.
+        burst = _burst(min(self._rate, self._tenant_rate if flow.tenant else inf))
+        return int(max(0, min(room, flow.in_step, burst - len(flow.first_rows))))
 
     def _ask(self, demand: Demand, flow: Flow, quota: int, now: float) -> None:
         last, share = self._head_start.last_turn(flow, now), demand.next_share
@@ -119,7 +121,7 @@ class Planner:
         flows, total = self._flows, 0
         is_few = len(flows.busy) + len(flows.troubled) <= _FEW_FLOWS
         if is_few and not any(self._head_start.doubts(lane.link, now) for lane in flows.lanes):
-            total = _within_rate(self._concurrency, self._rate)
+            total = int(min(self._concurrency, _burst(self._rate)))
             demand.quota_of_new = min(total, 4 * FIRST_WINDOW)
             for flow in flows.busy.union(flows.troubled):
                 demand.lines += (Line(flow.topic, flow.tenant, s, None) for s in ("fresh", "ready"))
@@ -135,6 +137,6 @@ def _water_level(wants: list[int], total: int) -> int:
     return total
 
 
-def _within_rate(rows: int, rate: float) -> int:
-    """The claim enforces the limit. This only keeps it from locking rows that it cannot lease."""
-    return rows if rate == inf else min(rows, 1 + ceil(rate * RATE_BURST))
+def _burst(rate: float) -> float:
+    """The most rows that a rate limit lets one claim lease. Locking more would be in vain."""
+    return 2 + rate * RATE_BURST
