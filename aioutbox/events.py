@@ -115,6 +115,8 @@ class Discarded(Event):
 
     attempt: Attempt
     reason: str
+    code: int | str | None = None
+    """That of the broker's error, such as a webhook's HTTP status."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -122,6 +124,8 @@ class Expired(Event):
     """Records are `DONE` unsent, because their time was up."""
 
     count: int
+    topic: str
+    tenant: str | None = None
 
 
 @dataclass(frozen=True, slots=True)

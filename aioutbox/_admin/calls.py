@@ -1,6 +1,6 @@
 """What the parts of `Admin` share."""
 
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractContextManager
 from datetime import UTC, datetime
 from typing import Any, TypeAlias
@@ -32,6 +32,12 @@ class Calls:
         local = datetime.now(UTC)
         given = [moment(name, value, local) for name, value in times.items() if value is not None]
         return Selection.of(filters, await self._store.now() if given else None)
+
+    async def _among(self, ids: Sequence[str], selection: Selection) -> Sequence[str]:
+        """Those of a batch of ids that match."""
+        if selection == Selection():
+            return ids
+        return await self._store.find_among(ids, await self._names.search_for(selection))
 
     async def _search(
         self, search: Search, selection: Selection, as_of: datetime | None = None

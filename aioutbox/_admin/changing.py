@@ -1,6 +1,6 @@
 """`Admin.requeue`, `skip`, `fail` and `prune`."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from datetime import datetime
 from typing import TypeAlias, Unpack
 from uuid import UUID
@@ -54,9 +54,9 @@ class ChangeCalls(Calls):
         A skipped record is replayed only by its id, or if the filter `skipped` asks for it.
 
         Like `skip` and `fail`, it takes ids, filters or a result of `select`, and returns how many
-        deliveries changed. Filters match `FAILED` unless `status` says otherwise. Beside ids,
-        `status` and `subscription` leave out those that have another. Records under a live lease
-        are left alone.
+        deliveries changed. Filters alone match `FAILED` unless `status` or `outcome` says
+        otherwise. Beside ids they match any status, a record must match both, and a cancelled one
+        is not sent. Records under a live lease are left alone.
         """
         return await self._change("requeue", ids, filters, on_progress)
 
@@ -96,7 +96,9 @@ class ChangeCalls(Calls):
         )
         return changed.deliveries
 
-    async def _batches(self, ids: Sequence[object], filters: Filters) -> Iterable[Sequence[str]]:
+    async def _batches(
+        self, ids: Sequence[object], filters: Filters
+    ) -> AsyncIterator[Sequence[str]]:
         """Oldest first, so that replays keep key order.
 
         The search ends before the first change. A change frees keys, whose next records may then
@@ -104,11 +106,15 @@ class ChangeCalls(Calls):
         """
         first = ids[0] if ids else await self.select(**filters)
         if isinstance(first, Matches):
-            return first.batches(BATCH)
+            for batch in first.batches(BATCH):
+                yield batch
+            return
         distinct = [*{str(record_id(id)) for id in ids}]
         if len(distinct) > BATCH:
             distinct = await self._store.oldest_first(distinct)
-        return (distinct[start : start + BATCH] for start in range(0, len(distinct), BATCH))
+        selection = await self._selection(filters)
+        for start in range(0, len(distinct), BATCH):
+            yield await self._among(distinct[start : start + BATCH], selection)
 
     async def _cutoff(self, retention: Retention) -> datetime:
         if isinstance(retention, datetime):
@@ -130,7 +136,7 @@ async def change_status(
         if selection.status not in {None, *CHANGEABLE[verb]}:
             return total
         sub = await admin._names.subscription_id(selection.subscription)
-        for batch in await admin._batches(ids, filters):
+        async for batch in admin._batches(ids, filters):
             changed = await admin._store.set_status(
                 verb, batch, selection.status, sub, selection.outcomes, selection.error
             )
@@ -154,6 +160,4 @@ async def selection_to_change(
         raise ConfigurationError(
             f"{verb} needs ids or at least one filter, such as status, topic, tenant or key."
         )
-    if ids and selection != Selection(selection.status, subscription=selection.subscription):
-        raise ConfigurationError(f"{verb} takes ids or filters, not both. Drop one of the two.")
-    return selection if ids else selection.for_a_change()
+    return selection.for_a_change(beside_ids=bool(ids))

@@ -11,6 +11,7 @@ from aioutbox._admin.health import Pause
 from aioutbox._admin.results import (
     DeliveryInfo,
     FailureGroup,
+    HistoryEntry,
     Outcome,
     Reason,
     RecordInfo,
@@ -27,7 +28,7 @@ _TYPES: dict[str, Any] = {
     **dict.fromkeys(("id", "example", "blocker"), UUID),
     **dict.fromkeys(("kind", "trouble"), Reason),
     "status": Status,
-    "outcome": Outcome,
+    "outcome": lambda text: text if text in ("failed", "throttled") else Outcome(text),
 }
 _WORST_FIRST = (Status.FAILED, Status.PENDING, Status.PROGRESS, Status.DONE)
 
@@ -98,12 +99,17 @@ def record_info(fields: Json, asked: Selection) -> RecordInfo:
     return RecordInfo(**min(_views(fields), key=misfit))
 
 
-def stored_record(fields: Json, headers: str | None, payload: bytes) -> StoredRecord:
+def stored_record(
+    fields: Json, history: list[Json], headers: str | None, payload: bytes
+) -> StoredRecord:
     # A row that was put in by hand can hold any JSON, and is the one that people will look at.
     found = json.loads(headers or "{}")
     pairs = found.items() if isinstance(found, dict) else [("", headers)]
     return StoredRecord(
-        **_views(fields)[0], headers={name: str(value) for name, value in pairs}, payload=payload
+        **_views(fields)[0],
+        headers={name: str(value) for name, value in pairs},
+        payload=payload,
+        history=tuple(HistoryEntry(**typed(entry)) for entry in history),
     )
 
 

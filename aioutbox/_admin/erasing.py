@@ -45,9 +45,9 @@ class EraseCall(Calls):
         """Remove records' payload, headers, key and errors, and never send them again.
 
         It takes ids, filters or a result of `select`, and returns how many records it erased.
-        Filters match every status. Each record's id, topic, tenant and times stay until it is
-        pruned. It waits for records that a relay holds, and after `patience` raises
-        `EraseIncompleteError`.
+        Filters match every status, and beside ids a record must match both. Each record's id,
+        topic, tenant and times stay until it is pruned. It waits for records that a relay holds,
+        and after `patience` raises `EraseIncompleteError`.
 
         It cannot reach what brokers and consumers have, logs, backups and archived WAL, or the
         old versions of rows, which stay in PostgreSQL's files until vacuum reuses their space.
@@ -74,14 +74,16 @@ class EraseCall(Calls):
     ) -> bytearray:
         """16 bytes each."""
         selection = await self._selection(filters)
-        if bool(ids) == (selection != Selection()):
+        if not ids and selection == Selection():
             raise ConfigurationError(
-                "erase takes either ids or at least one filter, such as tenant or key."
+                "erase needs ids or at least one filter, such as tenant or key."
             )
-        packed = bytearray()
+        named, packed = bytearray(), bytearray()
         for given in ids:
             for id in given if isinstance(given, Matches) else [record_id(given)]:
-                packed += id.bytes
+                named += id.bytes
+        for batch in unpack(named, BATCH):
+            packed += pack(await self._among(batch, selection))
         if not ids:
             # The search stops at the present, or a busy writer would keep it going for ever.
             now = await self._store.now()

@@ -26,7 +26,7 @@ _TEXT_LIMITS = {
     "subscription": 255,
     "error": 4096,
 }
-_REPLAYED_IN_BULK = (Outcome.DELIVERED, Outcome.SKIPPED, Outcome.DISCARDED)
+_REPLAYED_IN_BULK = (Outcome.DELIVERED, Outcome.SKIPPED, Outcome.DISCARDED, Outcome.EXPIRED)
 _STATUS_SPELLINGS = {status.value: status for status in Status} | {
     "delivered": Status.DONE,
     "inprogress": Status.PROGRESS,
@@ -103,17 +103,21 @@ class Selection:
             outcome=outcome,
         )
 
-    def for_a_change(self) -> Self:
-        """Where a read takes everything, a change takes the least."""
+    def for_a_change(self, *, beside_ids: bool = False) -> Self:
+        """Where a read takes everything, a change takes the least, unless ids name its records."""
         if self.outcome and self.outcome not in _REPLAYED_IN_BULK:
             raise ConfigurationError(
                 f"A change by filters never takes {self.outcome} records. "
                 + (
                     "Their content is gone."
                     if self.outcome is Outcome.ERASED
-                    else "Name their ids."
+                    else "Name their ids, with no filter."
                 )
             )
+        if beside_ids:
+            # These two only say which delivery is meant, so the id still overrules an expiry.
+            of_the_delivery = Selection(self.status, subscription=self.subscription)
+            return replace(self, to_replay=self != of_the_delivery)
         if self.status is Status.DONE:
             skipped = self.skipped or (None if self.outcome else "exclude")
             return replace(self, skipped=skipped, to_replay=True)

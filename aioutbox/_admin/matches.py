@@ -1,7 +1,7 @@
 """The records that a search found, kept so that a change touches no others."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from datetime import datetime
 from uuid import UUID
@@ -36,7 +36,7 @@ class Matches:
         return unpack(self._packed, size)
 
 
-def pack(ids: list[str]) -> bytes:
+def pack(ids: Iterable[str]) -> bytes:
     return bytes.fromhex("".join(ids).replace("-", ""))
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from enum import StrEnum
-from typing import overload
+from typing import Literal, overload
 from uuid import UUID
 
 from aioutbox._record import Status
@@ -69,11 +69,26 @@ class RecordInfo(DeliveryInfo):
 
 
 @dataclass(frozen=True, slots=True)
+class HistoryEntry:
+    """A failed attempt, or the end of a delivery. Show customers only `at`, `outcome`, `code`."""
+
+    at: datetime
+    subscription: str | None
+    outcome: Literal["failed", "throttled"] | Outcome
+    error: str | None
+    """The attempt's error. For an ending, it is the `reason` of the delivery."""
+    code: int | str | None
+    """The `code=` of the broker's error. A webhook's is its HTTP status. A success has none."""
+
+
+@dataclass(frozen=True, slots=True)
 class StoredRecord(RecordInfo):
     """A record with its payload and headers, as `Admin.get` returns it."""
 
     headers: Mapping[str, str] = field(repr=False, hash=False)
     payload: bytes = field(repr=False)
+    history: tuple[HistoryEntry, ...] = field(repr=False)
+    """Oldest first, replays included. A delivery keeps its first failure and its last 20."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -130,6 +130,8 @@ def _ended(facts: Situation, outcome: Outcome, schema: str) -> Verdict:
     record = facts.record
     at = f" at {when(record.done_at, facts.now)}" if record.done_at else ""
     requeue = _command(schema, "requeue", record)
+    if outcome is Outcome.CANCELLED:  # With any filter, it would not be sent.
+        requeue = command(schema, "requeue", record.id)
     if record.erased:
         earlier = f"was {outcome}{at}, and has since been erased."
         summary = f"was erased{at}." if outcome is Outcome.ERASED else earlier

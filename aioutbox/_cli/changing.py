@@ -58,7 +58,7 @@ def status_command(verb: Verb) -> Callable[..., None]:
             list[str] | None,
             typer.Argument(
                 metavar="ID",
-                help="Ids, or else filters. These match failed records unless --status is given.",
+                help="Ids, filters or both. Without ids, --status defaults to failed.",
             ),
         ] = None,
         yes: YesOption = False,
@@ -101,8 +101,9 @@ def status_command(verb: Verb) -> Callable[..., None]:
             )
         if records < len(named):
             output.complain(
-                f"{len(named) - records:,} of {len(named):,} did not change: unknown, under a "
-                f"lease, or with nothing to {verb}. See "
+                f"{len(named) - records:,} of {len(named):,} did not change: unknown, "
+                f"{'left out by the filters, ' * bool(filters)}under a lease, "
+                f"or with nothing to {verb}. See "
                 f"{command(target.schema, 'why', *named if len(named) == 1 else ['ID'])}."
             )
             raise typer.Exit(1)
@@ -119,7 +120,8 @@ async def _why_none(admin: Admin, filters: dict[str, Any]) -> str:
     found = await admin.list(limit=1, patience=1, newest_first=True, **others)
     if not found:
         return "No record of any status was found. Check the filters with `aioutbox list`."
-    return f"The latest that the other filters match is {found[0].status}. Choose with --status."
+    state, choice = found[0].outcome or found[0].status, "outcome" if found[0].outcome else "status"
+    return f"The latest that the other filters match is {state}. Choose with --{choice}."
 
 
 def _spell(count: int, selection: Selection) -> str:

@@ -21,29 +21,32 @@ def erase(
     filters: dict[str, Any],
     ids: Annotated[
         list[str] | None,
-        typer.Argument(metavar="ID", help="Ids, or else filters. These match every status."),
+        typer.Argument(metavar="ID", help="Ids, filters or both. Filters match every status."),
     ] = None,
     yes: YesOption = False,
 ) -> None:
     """Remove records' payloads, headers, keys and errors for good."""
-    if bool(ids) == bool(filters):
-        raise ConfigurationError("erase takes either ids or at least one filter, such as --key.")
+    if not ids and not filters:
+        raise ConfigurationError("erase needs ids or at least one filter, such as --key.")
     admin, chosen = target.admin(), [*{record_id(id) for id in ids or ()}]
-    if filters:
+    if not ids:
         with output.progress("Counting") as report:
-            chosen = asyncio.run(_not_yet_erased(admin, filters, report))
+            chosen, filters = asyncio.run(_not_yet_erased(admin, filters, report)), {}
     if chosen and not yes:
         output.confirm(
             f"About to erase {counted(len(chosen), 'record')}. That cannot be undone, and those "
             "not yet delivered are never sent."
         )
     with output.progress("Erased", len(chosen)) as report:
-        erased = asyncio.run(admin.erase(*chosen, on_progress=report)) if chosen else 0
+        erased = asyncio.run(admin.erase(*chosen, on_progress=report, **filters)) if chosen else 0
     target.answer({"changed": erased}, f"Erased {counted(erased, 'record')}.")
     if erased:
         output.note("Brokers, logs and backups keep their copies, and dead rows last until vacuum.")
     if ids and erased < len(chosen):
-        output.complain(f"{len(chosen) - erased:,} of the ids are unknown, or were erased before.")
+        output.complain(
+            f"{len(chosen) - erased:,} of the ids are unknown, "
+            f"{'left out by the filters, ' * bool(filters)}or were erased before."
+        )
         raise typer.Exit(1)
     if not chosen:
         output.note("No record matches that is not erased already.")

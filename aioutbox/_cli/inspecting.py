@@ -143,7 +143,7 @@ def show(
     id: IdArgument,
     raw: Annotated[bool, flag("Write only the payload, as it is.", "--raw")] = False,
 ) -> None:
-    """Show one record, with its headers and payload."""
+    """Show one record, with its headers, history and payload."""
     if raw and sys.stdout.isatty():
         raise ConfigurationError("--raw would write bytes to the terminal. Pipe or redirect it.")
     admin = target.admin()
@@ -193,11 +193,27 @@ def _record_parts(record: StoredRecord, now: datetime) -> Iterator[Printable]:
             ("status", _status(one)),
             *_progress(one, now),
         )
+    if record.history:
+        yield ""
+        yield _history_table(record)
     yield ""
     shown = record.payload[:_SHOWN_PAYLOAD].decode(errors="backslashreplace")
     yield Text("\n").join(map(text, shown.split("\n")))
     if record.size > _SHOWN_PAYLOAD:
         yield text("The payload is cut short. --raw writes all of it.", "dim")
+
+
+def _history_table(record: StoredRecord) -> Printable:
+    return table(
+        ["history", *["subscription"] * record.named, whole("outcome", 9), "code", "error"],
+        (
+            (
+                *(spell_time(one.at), *[one.subscription or "(none)"] * record.named),
+                *(state(one.outcome), None if one.code is None else str(one.code), one.error),
+            )
+            for one in record.history
+        ),
+    )
 
 
 def _progress(delivery: DeliveryInfo, now: datetime) -> list[tuple[str, output.Cell]]:

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections import Counter
 from collections.abc import Iterator
 from uuid import UUID
 
@@ -29,12 +30,14 @@ def announce(batch: Batch, settled: Settled, reporter: Reporter) -> None:
     for failure in batch.failures:
         if failure.returned.row.seq in settled.given_back:
             _failed(failure, reporter)
-    for (row, _, reason), started, ended in batch.discards:
+    for (row, _, reason, code, _), started, ended in batch.discards:
         about = UUID(bytes=row.id), row.topic, reason
         reporter.warn_now_and_then("Record %s of topic %r was discarded: %s", *about)
-        reporter.emit(Discarded(_attempt(row, started, ended), reason or ""))
-    if expired := len(batch.dropped) - len(batch.discards):
-        reporter.expired(Expired(expired))
+        reporter.emit(Discarded(_attempt(row, started, ended), reason or "", code))
+    if batch.dropped:
+        expired = (one.row for one in batch.dropped if one.outcome == "expired")
+        for (topic, tenant), count in Counter((row.topic, row.tenant) for row in expired).items():
+            reporter.expired(Expired(count, topic, tenant or None))
     for note in batch.notes:
         _noted(note, reporter)
     if lost := len(batch.done) - settled.acknowledged:

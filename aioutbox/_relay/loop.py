@@ -114,8 +114,8 @@ class Loop:
                 changed = await self._store.park(run, parking)
         if answer.expires_in <= 0:
             async with self._waker.connected() as run:
-                if count := await self._store.expire(run):
-                    self._reporter.expired(Expired(count))
+                for flow in await self._store.expire(run):
+                    self._reporter.expired(Expired(*flow))
                     changed = True
         return changed
 

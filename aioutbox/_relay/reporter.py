@@ -84,7 +84,7 @@ class Reporter:
                 self.mishap("a hook", describe(error))
 
     def expired(self, event: Expired) -> None:
-        self.warn_now_and_then("%d records expired unsent", event.count)
+        self.warn_now_and_then("%d records of topic %r expired unsent", event.count, event.topic)
         self.emit(event)
 
     @contextmanager

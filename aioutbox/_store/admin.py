@@ -36,11 +36,13 @@ class AdminStore:
         """Run a statement whose answer is one JSON text."""
         return json.loads((await self._run(name, *args))[0][0] or "null")
 
-    async def get(self, id: UUID) -> tuple[Any, str | None, bytes] | None:
-        """The record's description, its headers as JSON, and its payload."""
+    async def get(self, id: UUID) -> tuple[Any, Any, str | None, bytes] | None:
+        """The record's description, its history, its headers as JSON, and its payload."""
         rows = await self._run("get_record", str(id))
-        described, headers, payload = rows[0]
-        return None if payload is None else (json.loads(described), headers, payload)
+        described, history, headers, payload = rows[0]
+        if payload is None:
+            return None
+        return json.loads(described), json.loads(history), headers, payload
 
     async def find(
         self,
@@ -54,6 +56,10 @@ class AdminStore:
         encoded = json.dumps(filters, default=datetime.isoformat)
         found, cursor = (await self._run(search, encoded, after, reach, want))[0]
         return json.loads(found), cursor
+
+    async def find_among(self, ids: Sequence[str], filters: Mapping[str, object]) -> list[str]:
+        encoded = json.dumps(filters, default=datetime.isoformat)
+        return list(await self.read("find_among", ids, encoded))
 
     async def now(self) -> datetime:
         return await self.time_ago(0)

@@ -186,10 +186,10 @@ class RelayStore:
         further: bool | None = (await run("step_backfill", self._subscription))[0][0]
         return further
 
-    async def expire(self, run: Runner) -> int:
-        """End a batch of the deliveries whose time is up, and count them."""
+    async def expire(self, run: Runner) -> list[tuple[int, str, str | None]]:
+        """End a batch of the deliveries whose time is up. Gives each count, topic and tenant."""
         bounds = self.bookmark.floor, self.bookmark.expiry
-        return int((await run("expire", self._subscription, *bounds))[0][0])
+        return list(json.loads((await run("expire", self._subscription, *bounds))[0][0]))
 
     async def settle(self, run: Runner, outcomes: Outcomes) -> Settled:
         async def attempt(encoding: str) -> Settled:
@@ -240,6 +240,7 @@ def _stretches(rows: list[Row]) -> str:
 def _storable(fields: dict[str, Any], encoding: str) -> dict[str, Any]:
     if row := fields.pop("row", None):
         fields |= {"seq": row.seq, "claim": row.claim}
-    for name in fields.keys() & {"error", "reason"}:
-        fields[name] = fields[name] and fields[name].encode(encoding, "backslashreplace").decode()
+    for name in ("error", "reason", "code"):
+        if isinstance(text := fields.get(name), str):
+            fields[name] = text.encode(encoding, "backslashreplace").decode()
     return fields

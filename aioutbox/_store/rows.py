@@ -13,6 +13,7 @@ from aioutbox._broker import Delivery
 from aioutbox._errors import PermanentError
 
 ReturnState: TypeAlias = Literal["ready", "due", "behind", "failed"]
+FailureKind: TypeAlias = Literal["failed", "throttled"]
 
 
 class MalformedRowError(PermanentError):
@@ -200,6 +201,9 @@ class Returned(NamedTuple):
     charged: bool = False
     timed_out: bool = False
     error: str | None = None
+    code: int | str | None = None
+    failure: FailureKind | None = None
+    """What the record's history calls the attempt, if it lists it."""
 
 
 class Dropped(NamedTuple):
@@ -208,6 +212,9 @@ class Dropped(NamedTuple):
     row: Row
     outcome: Literal["expired", "discarded"]
     reason: str | None = None
+    code: int | str | None = None
+    failure: FailureKind | None = None
+    """As in `Returned`, for the attempt at which its subscription gave up."""
 
 
 class FlowNote(NamedTuple):

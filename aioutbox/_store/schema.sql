@@ -179,6 +179,8 @@ CREATE TABLE queue (
     timeouts        smallint NOT NULL DEFAULT 0,
     -- How many relays in a row have died while they held it.
     deaths          smallint NOT NULL DEFAULT 0,
+    -- Its failed attempts, for the record's history. See with_failure().
+    failures        jsonb,
     PRIMARY KEY (subscription, seq)
 ) WITH (
     fillfactor = 45,
@@ -228,6 +230,10 @@ CREATE TABLE done (
     -- A publish of them may have started.
     tried        boolean NOT NULL DEFAULT true,
     last         bigint NOT NULL DEFAULT 9223372036854775807,
+    -- The delivery's failed attempts, and the broker's code for its discard. A delivery that has
+    -- either gets an entry to itself, so that an erase takes no other record's history.
+    failures     jsonb,
+    code         jsonb,
     -- Pruning reads each subscription's entries from its oldest on.
     PRIMARY KEY (subscription, at, first)
 );

@@ -10,7 +10,7 @@ from starlette.responses import RedirectResponse, Response
 from aioutbox import ConfigurationError, Status
 from aioutbox._admin.changing import change_status
 from aioutbox._store.admin import Verb
-from aioutbox.admin import Filters
+from aioutbox.admin import Filters, Outcome
 from aioutbox.dashboard._visit import Visit, link
 
 _PAUSE_VERBS = ("pause", "resume")
@@ -63,9 +63,10 @@ async def change(visit: Visit) -> Response:
         subscription, status = visit.get("subscription"), visit.get("status") or Status.FAILED
         record = (await admin.why(id, subscription=subscription)).record
         as_shown = record is not None and str(record.replay) == visit.get("replay")
-        changed = (
-            await apply(id, {"status": status, "subscription": subscription}) if as_shown else 0
-        )
+        # With any filter, a cancelled record would not be sent.
+        is_cancelled = status == Status.DONE and record and record.outcome is Outcome.CANCELLED
+        only: Filters = {} if is_cancelled else {"status": status, "subscription": subscription}
+        changed = await apply(id, only) if as_shown else 0
     else:
         # The answer may reach another process than the question did, so the matches are not kept.
         matches = await admin.select(as_of=visit.get("as_of"), **_failed(visit))

@@ -153,8 +153,7 @@ async def test_a_change_that_does_not_say_which_records_is_refused(app, name):
         await verb(topic="t", key="")
     with pytest.raises(TypeError, match="'keys' is not a filter"):
         await verb(topic="t", keys="k")
-    with pytest.raises(ConfigurationError, match="not both"):
-        await verb(record.id, topic="t")
+    assert await verb(record.id, topic="another") == 0
     with pytest.raises(InvalidRecordError, match="one by one"):
         await verb([record.id])
     with pytest.raises(InvalidRecordError, match="whole UUID"):

@@ -50,7 +50,8 @@ async def test_a_bulk_replay_takes_nothing_cancelled_expired_or_erased(app, ende
     assert await app.admin.requeue(status="done", skipped="include") == 3
     await app.outbox().drain()
     assert sorted(app.broker.values) == ["delivered", "discarded", "skipped"]
-    for outcome in ("cancelled", "expired", "erased"):
+    assert await app.admin.requeue(outcome="expired") == 0
+    for outcome in ("cancelled", "erased"):
         with pytest.raises(ConfigurationError, match="never takes"):
             await app.admin.requeue(outcome=outcome)
 

@@ -154,7 +154,7 @@ async def test_after_many_expiries(app, relay, keys):
             *(Record("t", n, key=key(n), expires_at=timedelta(0)) for n in range(count))
         )
         assert await relay.claim() == []
-        assert await relay.store.expire(relay.run) == count
+        assert await relay.store.expire(relay.run) == [[count, "t", None]]
 
     await assert_flat(relay, work)
 

@@ -43,6 +43,13 @@ async def test_a_delivered_record_is_sent_again_once(app, client):
     assert [call.record.replay for call in app.broker.acked] == [0, 1]
 
 
+async def test_a_cancelled_record_can_be_sent_after_all(app, client):
+    (record,) = await app.write(Record("t", 1))
+    await app.pool.execute("SELECT aioutbox.cancel($1)", record.id)
+    send = target(await client.get(f"confirm?verb=requeue&id={record.id}"), "change?")
+    assert "Requeued 1 record" in (await client.post(send)).text
+
+
 @pytest.mark.parametrize(("verb", "past"), [("skip", "Skipped"), ("requeue", "Requeued")])
 async def test_a_bulk_change_takes_only_what_it_counted(app, client, verb, past):
     first, second, other = await app.write(*numbered(2), Record("other", 0))

@@ -117,9 +117,9 @@ async def test_it_takes_many_batches_and_a_result_of_select(app):
 
 async def test_it_must_be_told_which_records(app):
     (record,) = await app.write(*numbered(1))
-    for ids, filters in (((), {}), ((), {"tenant": None}), ((record.id,), {"topic": "t"})):
-        with pytest.raises(ConfigurationError, match="either ids or at least one filter"):
-            await app.admin.erase(*ids, **filters)
+    for filters in ({}, {"tenant": None}):
+        with pytest.raises(ConfigurationError, match="ids or at least one filter"):
+            await app.admin.erase(**filters)
     with pytest.raises(TypeError, match="not a filter"):
         await app.admin.erase(topic="t", tennant="acme")
     assert (await app.admin.get(record.id)).payload == b"0"

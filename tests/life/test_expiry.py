@@ -27,7 +27,7 @@ async def test_a_waiting_record_expires_unsent_and_its_id_can_be_written_again(a
     await app.start(**PATIENT)
     await emptied(app)
     assert (await app.status(record), await outcomes(app, record)) == (Status.DONE, ["expired"])
-    assert await app.events.seen(Expired) == [Expired(1)]
+    assert await app.events.seen(Expired) == [Expired(1, "t")]
     assert await app.admin.requeue(status="done", key="k") == 1
     await emptied(app)
     assert await replace(app, Record("t", "new code", id=record.id))

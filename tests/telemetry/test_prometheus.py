@@ -184,7 +184,7 @@ async def test_records_that_end_unsent_are_counted(app, registry):
     await app.write(Record("hooks", 0))
     hook = PrometheusHook(registry)
     await app.outbox(hooks=[hook]).drain()
-    hook(events.Expired(3))
+    hook(events.Expired(3, "t"))
     assert read(registry, "discarded_total", topic="hooks") == 1
     assert read(registry, "expired_total") == 3
     assert read(registry, "delivered_total", topic="hooks") is None

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
-from aioutbox._errors import Discard, NoRouteError, ThrottledError, TransientError
-from aioutbox._redact import describe
+from aioutbox._errors import BrokerError, Discard, NoRouteError, ThrottledError, TransientError
+from aioutbox._redact import describe, printable
 from aioutbox._relay.scheduler.breaker import JUST_NOW
 from aioutbox._relay.scheduler.flow import Call
 from aioutbox._relay.scheduler.ledger import FailedPublish, Ledger
@@ -13,6 +13,8 @@ from aioutbox._store.rows import Dropped, Returned, Row
 
 NextDelay: TypeAlias = Callable[[Exception, int, float], float | None]
 """As `RetryPolicy.next_delay`."""
+
+_LONGEST_CODE = 64
 
 
 class PublishTimeoutError(TimeoutError):
@@ -90,7 +92,8 @@ class Fates:
             return False
         back = None if isinstance(error, Discard) else self._return_of(call, row, failure, now)
         if back is None or (back.state == "failed" and self._gives_up):
-            batch.dropped.append(Dropped(row, "discarded", text.removeprefix("Discard: ")))
+            reason, attempt = text.removeprefix("Discard: "), back.failure if back else None
+            batch.dropped.append(Dropped(row, "discarded", reason, _code_of(error), attempt))
             batch.discards.append((batch.dropped[-1], call.started, now))
             return False
         self._ledger.give_back(back)
@@ -119,11 +122,21 @@ class Fates:
             charged=charged,
             timed_out=isinstance(error, PublishTimeoutError),
             error=text,
+            code=_code_of(error),
+            failure="failed" if charged else "throttled",
         )
 
 
 def _has_ended(row: Row, error: Exception) -> bool:
     return isinstance(error, ExpiredError) and row.expired_when_claimed
+
+
+def _code_of(error: Exception) -> int | str | None:
+    """A broker may have given anything, and the settle must not fail over it."""
+    code = error.code if isinstance(error, BrokerError) else None
+    if isinstance(code, str):
+        return printable(code[:_LONGEST_CODE])
+    return int(code) if isinstance(code, int) and code.bit_length() <= 64 else None
 
 
 def _texts(rows: list[Row], results: Sequence[Exception | None]) -> dict[int, str]:

@@ -152,7 +152,7 @@ END $$;
 -- With `lasts`, each seq begins a stretch that ends there. Returns how many.
 CREATE OR REPLACE FUNCTION remove(
     sub integer, seqs bigint[], claims bigint[], how outcome, floor bigint, reason text = NULL,
-    lasts bigint[] = NULL, lowest bigint = 0
+    lasts bigint[] = NULL, lowest bigint = 0, code jsonb = NULL
 ) RETURNS integer LANGUAGE plpgsql AS $$
 DECLARE
     removed integer;
@@ -164,15 +164,17 @@ BEGIN
         USING unnest(seqs, lasts, claims) named(seq, last, claim),
               place_of(sub, named.seq, named.last) tid
         WHERE q.ctid = tid AND q.claim IS NOT DISTINCT FROM named.claim
-        RETURNING q.id, q.seq, q.key_hash,
+        RETURNING q.id, q.seq, q.key_hash, q.failures,
                   CASE WHEN how <> 'delivered' THEN coalesce(reason, q.last_error) END AS why,
                   (how <> 'expired' AND q.claim IS NOT NULL) OR q.tried
                       OR q.ready_at < (SELECT * FROM steady_since()) AS tried
     ), noted AS (
-        INSERT INTO done (subscription, outcome, block, reason, tried, first, last, count, ids, seqs)
-        SELECT sub, how, block_of(g.seq), g.why, g.tried, min(g.seq), max(g.seq), count(*),
-               array_agg(g.id), array_agg(g.seq)
-        FROM gone g GROUP BY 3, 4, 5
+        INSERT INTO done (subscription, outcome, code, block, reason, tried, failures,
+                          first, last, count, ids, seqs)
+        SELECT sub, how, code, block_of(g.seq), g.why, g.tried, g.failures,
+               min(g.seq), max(g.seq), count(*), array_agg(g.id), array_agg(g.seq)
+        FROM gone g
+        GROUP BY 4, 5, 6, 7, CASE WHEN g.failures IS NOT NULL OR code IS NOT NULL THEN g.seq END
     )
     SELECT count(*), array_agg(g.key_hash) FILTER (WHERE g.key_hash IS NOT NULL),
            array_agg(g.seq) FILTER (WHERE g.key_hash IS NOT NULL)

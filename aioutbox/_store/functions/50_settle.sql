@@ -12,6 +12,12 @@ BEGIN
     RETURN removed;
 END $$;
 
+-- A delivery's failures with one more. The first and the last 20 are kept.
+CREATE OR REPLACE FUNCTION with_failure(failures jsonb, outcome text, error text, code jsonb)
+RETURNS jsonb LANGUAGE sql STABLE
+RETURN CASE WHEN jsonb_array_length(failures) > 20 THEN failures - 1 ELSE coalesce(failures, '[]') END
+    || jsonb_build_object('at', now(), 'outcome', outcome, 'error', error, 'code', code);
+
 -- `returned` is a JSON array of Returned, in seq order. Returns the seqs that were still held.
 CREATE OR REPLACE FUNCTION give_back(sub integer, returned json, floor bigint, lowest bigint)
 RETURNS bigint[] LANGUAGE plpgsql AS $$
@@ -23,7 +29,8 @@ BEGIN
         SELECT r.*, CASE WHEN r.state IN ('ready', 'due') THEN next_seq() END AS turn
         FROM json_to_recordset(returned) r(
             seq bigint, claim bigint, state delivery_state, wait float8, firm boolean,
-            tried boolean, charged boolean, timed_out boolean, error text)
+            tried boolean, charged boolean, timed_out boolean, error text, code jsonb,
+            failure text)
     ), changed AS (
         UPDATE queue q
         SET claim = NULL, state = b.state, turn = coalesce(b.turn, q.turn), due_is_firm = b.firm,
@@ -36,7 +43,9 @@ BEGIN
             first_failed_at = coalesce(
                 q.first_failed_at, CASE WHEN b.charged OR b.firm THEN now() END),
             failed_at = CASE WHEN b.error IS NULL THEN q.failed_at ELSE now() END,
-            last_error = coalesce(b.error, q.last_error)
+            last_error = coalesce(b.error, q.last_error),
+            failures = CASE WHEN b.failure IS NULL THEN q.failures
+                            ELSE with_failure(q.failures, b.failure, b.error, b.code) END
         FROM back b, place_of(sub, b.seq) tid WHERE q.ctid = tid AND q.claim = b.claim
         RETURNING q.seq, q.key_hash, q.state
     )
@@ -47,17 +56,26 @@ BEGIN
 END $$;
 
 -- End a batch of the deliveries whose time is up. A relay ends those that it holds by itself.
--- Nothing expires before `not_before`. Returns how many.
+-- Nothing expires before `not_before`. Returns, as JSON, how many there were of each flow.
 CREATE OR REPLACE FUNCTION expire(
     admitted boolean, sub integer, floor bigint, not_before timestamptz = '-infinity'
-) RETURNS integer LANGUAGE plpgsql AS $$
+) RETURNS text LANGUAGE plpgsql AS $$
 DECLARE
     began boolean := begin_relay_work();
+    seqs bigint[];
+    flows json;
 BEGIN
-    RETURN remove(sub, ARRAY(
-        SELECT q.seq FROM queue q
+    WITH late AS MATERIALIZED (
+        SELECT q.seq, q.topic, q.tenant FROM queue q
         WHERE q.subscription = sub AND q.expires_at BETWEEN not_before AND now() AND q.claim IS NULL
-        ORDER BY q.expires_at LIMIT 2000 FOR UPDATE SKIP LOCKED), NULL, 'expired', floor);
+        ORDER BY q.expires_at LIMIT 2000 FOR UPDATE SKIP LOCKED
+    )
+    SELECT ARRAY(SELECT l.seq FROM late l), array_to_json(ARRAY(
+        SELECT json_build_array(count(*), l.topic, nullif(l.tenant, ''))
+        FROM late l GROUP BY l.topic, l.tenant))
+    INTO seqs, flows;
+    PERFORM remove(sub, seqs, NULL, 'expired', floor);
+    RETURN flows;
 END $$;
 
 -- `notes` is a JSON array of FlowNote, sorted by flow: what the relay now thinks of each flow.
@@ -118,10 +136,16 @@ BEGIN
         given_back := give_back(sub, returned::json, floor, lowest);
     END IF;
     IF dropped <> '[]' THEN
+        UPDATE queue q SET failures = with_failure(q.failures, d.failure, d.reason, d.code)
+        FROM json_to_recordset(dropped::json) d(
+                 seq bigint, claim bigint, failure text, reason text, code jsonb),
+             place_of(sub, d.seq) tid
+        WHERE d.failure IS NOT NULL AND q.ctid = tid AND q.claim = d.claim;
         PERFORM remove(sub, array_agg(d.seq), array_agg(d.claim), d.outcome, floor, d.reason,
-                       lowest => lowest)
-        FROM json_to_recordset(dropped::json) d(seq bigint, claim bigint, outcome outcome, reason text)
-        GROUP BY d.outcome, d.reason;
+                       lowest => lowest, code => d.code)
+        FROM json_to_recordset(dropped::json) d(
+            seq bigint, claim bigint, outcome outcome, reason text, code jsonb)
+        GROUP BY d.outcome, d.reason, d.code;
     END IF;
     acknowledged := acknowledge(sub, done, finished, floor, lowest);
     IF notes <> '[]' THEN

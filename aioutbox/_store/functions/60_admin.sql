@@ -130,7 +130,6 @@ BEGIN
                        END AS takers) t
             WHERE e.subs IS NOT NULL AND t.takers <> '{}'
               AND may_replay(l.erased, l.expires_at, outcomes IS NOT NULL)
-              AND (outcomes IS NULL OR l.id NOT IN (SELECT * FROM cancelled_among(ids)))
             ORDER BY l.created_at, l.seq) d
     ), again AS (
         UPDATE log l SET replays = l.replays || p.seq, replay = l.replay + 1
@@ -222,7 +221,11 @@ BEGIN
             RETURNING q.id
         )
         SELECT array_agg(u.id) INTO changed FROM updated u;
-        IF coalesce(expected, 'done') = 'done' THEN
+        IF coalesce(expected, 'done') = 'done' AND error IS NULL THEN
+            -- Only its id, with no filter, sends a cancelled record.
+            IF num_nonnulls(expected, sub, outcomes) > 0 THEN
+                ids := ARRAY(SELECT unnest(ids) EXCEPT SELECT * FROM cancelled_among(ids));
+            END IF;
             changed := changed || replay(ids, sub, outcomes);
         END IF;
     END CASE;

@@ -47,9 +47,9 @@ BEGIN
     remaining := ARRAY(SELECT unnest(wanted) EXCEPT SELECT unnest(finished));
 
     -- Records that share an entry, or a flow, share the text of its error, and so all lose it.
-    UPDATE done d SET reason = NULL
+    UPDATE done d SET reason = NULL, failures = NULL, code = NULL
     WHERE d.block = ANY (ARRAY(SELECT DISTINCT block_of(s) FROM unnest(its_seqs) s))
-      AND d.reason IS NOT NULL
+      AND num_nonnulls(d.reason, d.failures, d.code) > 0
       AND (SELECT true FROM unnest(d.ids) i WHERE i IN (SELECT unnest(finished)) LIMIT 1);
     WITH emptied AS (
         UPDATE log l SET erased = true, payload = '', headers = NULL, key = NULL

@@ -30,6 +30,12 @@ RETURN wanted IS NULL OR error IS NOT NULL AND (
 CREATE OR REPLACE FUNCTION topic_fits(topic text, wanted text, pattern text) RETURNS boolean
 LANGUAGE sql IMMUTABLE RETURN wanted IS NULL OR topic = wanted OR (topic ~ pattern) IS TRUE;
 
+CREATE OR REPLACE FUNCTION names_fit(topic text, tenant text, key text, filter jsonb) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+RETURN topic_fits(topic, filter ->> 'topic', filter ->> 'pattern')
+   AND (filter ->> 'tenant' IS NULL OR tenant = filter ->> 'tenant')
+   AND (filter ->> 'key' IS NULL OR key = filter ->> 'key');
+
 -- The topics that have rows in a state, at one step through the index each.
 CREATE OR REPLACE FUNCTION topics_in(sub integer, its_state delivery_state) RETURNS SETOF text
 LANGUAGE sql STABLE
@@ -221,9 +227,7 @@ BEGIN
                            LIMIT 1) IS NULL)
                        AS fits
                 FROM (SELECT id, created_at, seq, replays,
-                             topic_fits(topic, $8 ->> 'topic', $8 ->> 'pattern')
-                             AND ($8 ->> 'tenant' IS NULL OR tenant = $8 ->> 'tenant')
-                             AND ($8 ->> 'key' IS NULL OR key = $8 ->> 'key')
+                             names_fit(topic, tenant, key, $8)
                              AND ($8 ->> 'to_replay' IS DISTINCT FROM 'true'
                                   OR may_replay(erased, expires_at, true)) AS fits
                       FROM log
@@ -270,6 +274,31 @@ BEGIN
     END IF;
 END $$;
 
+-- Those of the records that match the filter, as JSON.
+CREATE OR REPLACE FUNCTION find_among(ids uuid[], filter jsonb) RETURNS json
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    sub integer := filter ->> 'subscription';
+    its_status text := filter ->> 'status';
+    its_error text := filter ->> 'error';
+    live bigint[] := ARRAY(SELECT c.token FROM live_claims() c);
+BEGIN
+    RETURN array_to_json(ARRAY(
+        SELECT DISTINCT asked.id
+        FROM having_delivery(
+            ids, CASE its_status WHEN 'done' THEN filter ELSE filter - 'status' END) asked(id)
+        LEFT JOIN LATERAL (SELECT * FROM log WHERE log.id = asked.id OFFSET 0) l ON true
+        WHERE names_fit(l.topic, l.tenant, l.key, filter)
+          AND coalesce(l.created_at >= (filter ->> 'since')::timestamptz, true)
+          AND coalesce(l.created_at < (filter ->> 'until')::timestamptz, true)
+          AND (num_nonnulls(its_status, its_error) = 0 OR (
+               SELECT CASE its_status WHEN 'done' THEN count(*) = 0 ELSE bool_or(
+                   coalesce(status_of(q.state, q.claim, live) = its_status, true)
+                   AND error_fits(q.last_error, its_error)) END
+               FROM deliveries_of(asked.id, seqs_of(asked.id)) q
+               WHERE coalesce(q.subscription = sub, true)))));
+END $$;
+
 -- Whether a record has exactly this key, tenant or topic. Topics have no index in the log, so for
 -- them only undelivered and recent records count. With `most_names`, some other names too. As JSON.
 CREATE OR REPLACE FUNCTION look_up_name(field text, name text, most_names integer) RETURNS json
@@ -300,4 +329,4 @@ BEGIN
         WHERE n IS NOT NULL LIMIT most_names) ELSE '{}' END);
 END $$;
 
-CALL pin_plans('{find_records, look_up_name}', writing => false);
+CALL pin_plans('{find_records, find_among, look_up_name}', writing => false);

@@ -98,6 +98,25 @@ BEGIN
         LEFT JOIN LATERAL (SELECT * FROM log WHERE log.id = d.id OFFSET 0) l ON true);
 END $$;
 
+-- A record's failed attempts and endings, oldest first, as JSON.
+CREATE OR REPLACE FUNCTION history_of(record_id uuid) RETURNS json LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    its_seqs bigint[] := seqs_of(record_id);
+BEGIN
+    RETURN array_to_json(ARRAY(
+        SELECT e.entry || jsonb_build_object('subscription', name_of(one.subscription))
+        FROM (SELECT q.subscription, q.failures AS entries FROM deliveries_of(record_id, its_seqs) q
+              UNION ALL
+              SELECT d.subscription, coalesce(d.failures, '[]') || jsonb_build_object(
+                         'at', d.at, 'outcome', d.outcome, 'error', d.reason, 'code', d.code)
+              FROM unnest(its_seqs) seq, LATERAL (
+                  SELECT * FROM done WHERE block = block_of(seq) AND first <= seq AND last >= seq
+                  ORDER BY first) d
+              WHERE (record_id, seq) IN (SELECT unnest(d.ids), unnest(d.seqs))) one,
+             jsonb_array_elements(one.entries) WITH ORDINALITY e(entry, place)
+        ORDER BY (e.entry ->> 'at')::timestamptz, e.place));
+END $$;
+
 -- What decides when each undelivered part of a record goes out, as JSON.
 -- NULL if there is no such record.
 CREATE OR REPLACE FUNCTION record_situation(record_id uuid, most_ahead integer) RETURNS json
@@ -126,4 +145,4 @@ BEGIN
         ) holder ON true));
 END $$;
 
-CALL pin_plans('{describe_records, record_situation}', writing => false);
+CALL pin_plans('{describe_records, history_of, record_situation}', writing => false);

@@ -12,8 +12,12 @@ WHERE {schema}.admit({version});
 SELECT cardinality(f.ids)::text, f.next FROM {schema}.find_records($1, $2, $3, $4) f
 WHERE {schema}.admit({version});
 
+-- name: find_among
+SELECT {schema}.find_among($1::text[]::uuid[], $2::text::jsonb)::text WHERE {schema}.admit({version});
+
 -- name: get_record
-SELECT ({schema}.describe_records(ARRAY[asked.id]) -> 0)::text, l.headers::text, l.payload
+SELECT ({schema}.describe_records(ARRAY[asked.id]) -> 0)::text,
+       {schema}.history_of(asked.id)::text, l.headers::text, l.payload
 FROM (SELECT $1::text::uuid) asked(id) LEFT JOIN {schema}.log l ON l.id = asked.id
 WHERE {schema}.admit({version});
 
