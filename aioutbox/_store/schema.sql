@@ -80,8 +80,13 @@ CREATE TABLE subscription (
     routed        boolean NOT NULL DEFAULT false,
     -- The seconds for which its done deliveries are kept. Infinity keeps all. So does NULL, which
     -- means that nobody has given a retention since an upgrade.
-    retention     float8
+    retention     float8,
+    -- The topics once more, for LIKE. A topic that matches only a rough one must also match `pattern`.
+    exact_likes   text[],
+    rough_likes   text[]
 );
+-- Writes read these two, so a large row has its other columns compressed first.
+ALTER TABLE subscription ALTER exact_likes SET STORAGE MAIN, ALTER rough_likes SET STORAGE MAIN;
 
 -- An id is never used again: a writer that began before the removal may still commit rows with it.
 CREATE TABLE removed_subscription (

@@ -1,11 +1,13 @@
 """An application on release 0.2.0 goes on writing through the upgrade, under its least grants."""
 
 import asyncio
+import json
 from uuid import uuid4
 
 import pytest
 
 from aioutbox import Record, migration_sql
+from aioutbox._topics import for_postgresql
 from tests.support.harness import numbered
 from tests.upgrade import version_2
 from tests.upgrade.version_2 import OldRelay
@@ -94,3 +96,24 @@ async def test_a_consumer_that_accepts_and_then_writes_is_in_no_deadlock(app, ro
         await app.pool.execute(migration_sql(from_version=2))
         assert await version_2.write(conn, Record("t", 1))
     assert await app.outbox().drain() == 1
+
+
+async def test_a_snapshot_from_before_the_upgrade_still_routes_by_topic(app):
+    await app.pool.execute(version_2.SCHEMA)
+    await (await OldRelay(app.pool, "mail").start(["t"])).leave()
+    async with app.pool.acquire() as conn, conn.transaction(isolation="repeatable_read"):
+        await conn.execute("SELECT 'a snapshot from before the upgrade'")
+        await app.pool.execute(migration_sql(from_version=2))
+        await version_2.write_many(conn, [Record("t", 1), Record("other", 2)])
+    assert await app.admin.count(subscription="mail") == 1
+
+
+async def test_the_upgrade_spells_patterns_for_like_as_a_new_subscription_does(app):
+    await app.pool.execute(version_2.SCHEMA)
+    topics = ["a.*", "b?", "c_%\\d", "e[0-9].[ab]x", "f["]
+    wanted = json.dumps(for_postgresql(topics))
+    await app.pool.execute("SELECT aioutbox.subscribe('old', $1, NULL)", wanted)
+    await app.pool.execute(migration_sql(from_version=2))
+    await app.admin.subscribe("new", topics)
+    old, new = await app.pool.fetch("SELECT exact_likes, rough_likes FROM aioutbox.subscription")
+    assert old == new

@@ -1,32 +1,39 @@
 -- The calls behind Writer. They trust their arguments, which Record has checked. Every argument is
 -- text or bytea: each driver sends those cheaply, and no application's codec reinterprets them.
 
--- Claims rely on the transaction having its id before it draws a seq or a turn.
+-- Comes before a statement draws from queue_seq. Claims rely on the transaction having its id by then.
+CREATE OR REPLACE FUNCTION prepare_to_draw() RETURNS boolean
+LANGUAGE sql RETURN require_sound_sequence() AND pg_current_xact_id() IS NOT NULL
+    AND (coalesce(pg_sequence_last_value('seen_seq'), 0) <= coalesce(pg_sequence_last_value('queue_seq'), 0)
+         OR advance_sequence(false) IS NOT NULL);
+
 CREATE OR REPLACE FUNCTION next_seq() RETURNS bigint
-LANGUAGE sql RETURN CASE
-    WHEN require_sound_sequence() AND pg_current_xact_id() IS NOT NULL
-        AND (coalesce(pg_sequence_last_value('seen_seq'), 0)
-                 <= coalesce(pg_sequence_last_value('queue_seq'), 0)
-             OR advance_sequence(false) IS NOT NULL)
-    THEN nextval('queue_seq')
-END;
+LANGUAGE sql RETURN CASE WHEN prepare_to_draw() THEN nextval('queue_seq') END;
 
 CREATE OR REPLACE FUNCTION record_size(payload bytea, headers text) RETURNS integer
 LANGUAGE sql IMMUTABLE RETURN octet_length(payload) + coalesce(octet_length(headers), 0);
 
--- A timestamp, or '+' and seconds from now.
-CREATE OR REPLACE FUNCTION given_time(spelled text) RETURNS timestamptz
-LANGUAGE sql RETURN CASE
-    WHEN starts_with(spelled, '+')
-    THEN clock_timestamp() + make_interval(secs => substr(spelled, 2)::float8)
-    ELSE spelled::timestamptz
-END;
+-- A timestamp, or '+' and seconds from now. Most records have no times. Plain SQL would be inlined
+-- and set up by every write, while a STRICT function is not even called.
+CREATE OR REPLACE FUNCTION given_time(spelled text) RETURNS timestamptz LANGUAGE plpgsql STRICT AS $$
+BEGIN
+    IF starts_with(spelled, '+') THEN
+        RETURN clock_timestamp() + make_interval(secs => substr(spelled, 2)::float8);
+    END IF;
+    RETURN spelled::timestamptz;
+END $$;
 
 -- A time that has passed means now.
-CREATE OR REPLACE FUNCTION due_time(deliver_at text) RETURNS timestamptz
-LANGUAGE sql RETURN CASE
-    WHEN deliver_at IS NOT NULL THEN greatest(given_time(deliver_at), clock_timestamp())
-END;
+CREATE OR REPLACE FUNCTION due_time(deliver_at text) RETURNS timestamptz LANGUAGE plpgsql STRICT AS $$
+BEGIN
+    RETURN greatest(given_time(deliver_at), clock_timestamp());
+END $$;
+
+-- A session keeps only 32 regular expressions compiled, and compiling one costs more than a write.
+-- So LIKE decides wherever it can. A snapshot from before an upgrade may show no patterns for LIKE.
+CREATE OR REPLACE FUNCTION takes_topic(s subscription, topic text) RETURNS boolean LANGUAGE sql STABLE
+RETURN s.pattern IS NULL OR topic LIKE ANY (s.exact_likes)
+    OR (topic LIKE ANY (s.rough_likes)) IS NOT FALSE AND topic ~ s.pattern;
 
 -- The subscription of a record that none takes. Until one has had the id 0 that is 0, so the
 -- first subscription to take every topic gains all such records just by taking that id.
@@ -74,7 +81,7 @@ BEGIN
            coalesce(r.due, written_at),
            least(r.expires_at, coalesce(r.due, written_at) + s.give_up_after),
            CASE WHEN r.due IS NULL THEN 'fresh'::delivery_state ELSE 'due' END
-    FROM unnest(records) r LEFT JOIN subscription s ON s.pattern IS NULL OR r.topic ~ s.pattern;
+    FROM unnest(records) r LEFT JOIN subscription s ON takes_topic(s, r.topic);
     -- An expression costs less than PERFORM, which starts the executor.
     RETURN CASE WHEN wake() IS NOT NULL THEN written END;
 END $$;
@@ -99,9 +106,11 @@ CREATE OR REPLACE FUNCTION write_batch(
     at_home boolean = require_home()
 ) RETURNS integer
 LANGUAGE plpgsql SET search_path FROM CURRENT SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+    prepared boolean := prepare_to_draw();
 BEGIN
     RETURN store(ARRAY(
-        SELECT ROW(next_seq(), id, topic, tenant, key, content_type, headers::json,
+        SELECT ROW(nextval('queue_seq'), id, topic, tenant, key, content_type, headers::json,
                    substr(payloads, start, length), due_time(due), given_time(expiry))::incoming
         FROM (SELECT unnest(ids::uuid[]) AS id,
                      unnest(string_to_array(topics COLLATE "C", separator)) AS topic,

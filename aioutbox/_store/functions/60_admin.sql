@@ -119,8 +119,7 @@ BEGIN
         SELECT d.id, d.takers, next_seq() AS seq FROM (
             SELECT l.id, t.takers
             FROM ended e, LATERAL (SELECT * FROM log WHERE log.id = e.id OFFSET 0) l, LATERAL (
-                SELECT array_agg(s.id) FILTER (
-                           WHERE s.pattern IS NULL OR l.topic ~ s.pattern) AS fit,
+                SELECT array_agg(s.id) FILTER (WHERE takes_topic(s, l.topic)) AS fit,
                        array_agg(s.id) FILTER (WHERE s.id = ANY (e.subs)) AS had
                 FROM subscription s) s, LATERAL (
                 -- A record that had no subscription is routed as a new one is.

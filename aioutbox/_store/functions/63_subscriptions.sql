@@ -13,14 +13,24 @@ BEGIN
     INTO topics, pattern FROM jsonb_each_text(patterns) p WHERE NOT patterns ? '*';
 END $$;
 
--- Every write runs the expression, so one that does not compile must never be stored.
+-- The topic patterns that have a set such as [a-z], or those that have none, as patterns for LIKE.
+-- LIKE knows no sets, so whatever lies between the outermost brackets becomes a wildcard.
+CREATE OR REPLACE FUNCTION likes_of(topics text[], with_sets boolean) RETURNS text[]
+LANGUAGE sql IMMUTABLE RETURN ARRAY(
+    SELECT translate(regexp_replace(regexp_replace(topic, '[[].*]', '*'), E'[\\\\%_]', E'\\\\\\&', 'g'),
+                     '*?', '%_')
+    FROM unnest(topics) topic WHERE (topic ~ '[[].*]') = with_sets);
+
+-- Writes run the expression, so one that does not compile must never be stored.
 CREATE OR REPLACE FUNCTION store_topics(sub integer, its_topics text[], its_pattern text)
 RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     old_pattern text := (SELECT * FROM takes(sub));
 BEGIN
     PERFORM regexp_match('', its_pattern);
-    UPDATE subscription s SET topics = its_topics, pattern = its_pattern
+    UPDATE subscription s
+    SET topics = its_topics, pattern = its_pattern,
+        exact_likes = likes_of(its_topics, false), rough_likes = likes_of(its_topics, true)
     WHERE s.id = sub AND s.topics IS DISTINCT FROM its_topics;
     IF FOUND THEN
         PERFORM open_backfill(sub, old_pattern, NULL);
