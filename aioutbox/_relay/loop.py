@@ -83,9 +83,9 @@ class Loop:
             self._listener.after_claim(None)
             raise
         parking = scheduler.claimed(demand, answer, sent_at, monotonic())
-        self._listener.after_claim(answer)
         if batch is not None:
             self._end_settle(batch, settled)
+        self._listener.after_claim(answer)
         if answer.rows:
             self._reporter.debug("Claimed %d records", len(answer.rows))
             self._reporter.emit(ClaimedEvent(len(answer.rows)))

@@ -15,6 +15,10 @@ from aioutbox.events import Idle
 
 # The least time between rounds that find little. It gathers a stream of commits into batches.
 _GAP = 0.007
+# Most of a small claim's cost is fixed. So if a relay keeps up with a heavy stream, it waits this
+# much for each row of its last claim, up to a limit. Below 1,500 rows a second, _GAP is the longer.
+_GAP_FOR_A_ROW = 0.00067
+_LONGEST_GAP = 0.025
 # A relay that must poll does so ever more slowly, down to these: with a listener, and without.
 _LONGEST_POLL = 0.1
 _LONGEST_DEAF_POLL = 0.5
@@ -105,7 +109,8 @@ class RelayPacing(Pacing):
             self._reporter.emit(Idle(is_asleep))
         until = min(until, now + next_time if next_time > 0 else inf, scheduler.next_rest_end(now))
         await waker.work.wait_up_to(until - now)
-        if (too_soon := last.began + min(_GAP, self._tick) - monotonic()) > 0:
+        gathering = 0 if has_work else min(_GAP_FOR_A_ROW * len(answer.rows), _LONGEST_GAP)
+        if (too_soon := last.began + min(max(_GAP, gathering), self._tick) - monotonic()) > 0:
             await asyncio.sleep(too_soon)
 
 

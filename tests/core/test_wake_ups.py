@@ -6,7 +6,7 @@ from datetime import timedelta
 
 from aioutbox import Record, Writer
 from aioutbox._store.rows import Demand, Outcomes
-from aioutbox.events import Idle
+from aioutbox.events import Claimed, Idle
 from aioutbox.testing import ThrowawayPostgres
 from tests.core.store import ManualRelay
 from tests.support.harness import PATIENCE, numbered
@@ -120,6 +120,27 @@ async def test_an_idle_relay_sends_a_handful_of_statements_a_tick(app, proxy):
     for _ in range(2):
         assert (await app.events.next(Idle)).asleep
     assert proxy.statements - before <= 2 * 5
+
+
+async def test_under_a_light_load_a_record_costs_one_statement(app, proxy):
+    await app.start(database=proxy.reroute(app.dsn), iteration_rate=600)
+    await app.events.asleep()
+    before = proxy.statements
+    for count in range(1, 21):
+        await app.write(Record("t", count))
+        await app.broker.called(count)
+        await asyncio.sleep(0.03)  # Time for any claim too many.
+    assert proxy.statements - before < 30
+
+
+async def test_a_heavy_stream_is_gathered_into_fewer_claims(app, monkeypatch):
+    monkeypatch.setattr("aioutbox._relay.pacing._GAP_FOR_A_ROW", 600)
+    monkeypatch.setattr("aioutbox._relay.pacing._LONGEST_GAP", 1)
+    await app.start()
+    for count in range(10):
+        await app.write(Record("t", count))
+    await app.events.delivered(10)
+    assert len(app.events.of(Claimed)) <= 3
 
 
 async def test_wake_ups_outlast_a_restore_under_a_running_relay(app, outbox_postgres, tmp_path):
