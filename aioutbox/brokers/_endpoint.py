@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
-from urllib.parse import quote
+from urllib.parse import quote, unquote_to_bytes
 
 from yarl import URL
 
@@ -58,14 +58,17 @@ class Target:
         headers: Mapping[str, str] | None,
         taken: Iterable[str] = (),
     ) -> None:
-        self.url = _as_written(url)
+        self.url, login = _as_written(url)
         self._keys = _signing_keys(secret)
         self._fixed = _checked_headers(headers or {})
         names = [*self._fixed, *taken]
-        if "@" in self.url.raw_authority and "authorization" in map(str.lower, names):
-            raise ConfigurationError(
-                "The webhook has credentials in its URL and an Authorization header. Keep one."
-            )
+        if login is not None:
+            if "authorization" in map(str.lower, names):
+                raise ConfigurationError(
+                    "The webhook has credentials in its URL and an Authorization header. Keep one."
+                )
+            # aiohttp would send it in Latin-1.
+            self._fixed["Authorization"] = f"Basic {base64.b64encode(login).decode()}"
         self._reserved = _headers.reserved_names(*_CONTROL_HEADERS, *map(re.escape, names))
 
     def headers(self, topic: str, payload: bytes, record: Delivery) -> dict[str, str]:
@@ -86,14 +89,18 @@ class Target:
         return headers | self._fixed
 
 
-def _as_written(url: str) -> URL:
-    """A path or query may be signed, so only what no URL can hold is encoded, and none decoded."""
+def _as_written(url: str) -> tuple[URL, bytes | None]:
+    """The URL without its login, and that login.
+
+    A path or query may be signed, so only what no URL can hold is encoded, and none decoded.
+    """
     parts = split_url(url, "https", "http")
     with contextlib.suppress(ValueError):
-        origin = URL(f"{parts.scheme}://{parts.netloc}")
+        login = unquote_to_bytes(f"{parts.username or ''}:{parts.password or ''}")
+        origin = URL(f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}")
         rest = quote(f"{parts.path}?{parts.query}" if parts.query else parts.path, _LEGAL_IN_URL)
         if _HOST.fullmatch(origin.raw_host or ""):
-            return URL(f"{origin}{rest}", encoded=True)
+            return URL(f"{origin}{rest}", encoded=True), None if login == b":" else login
     raise ConfigurationError(
         "The webhook's URL has a character that it cannot hold. Check its host's spelling."
     )

@@ -13,6 +13,7 @@ from aiohttp.abc import AbstractResolver, ResolveResult
 from aiohttp.connector import Connection
 
 from aioutbox.brokers._addresses import AddressGuard
+from aioutbox.brokers._http_status import Tap
 
 # Each address that stays silent holds a socket while the next is tried.
 _ADDRESSES_PER_FAMILY = 2
@@ -40,6 +41,7 @@ class Pool(aiohttp.TCPConnector):
         finally:
             self._connecting -= 1
         if (transport := connection.transport) is not None:
+            Tap.watch(transport)
             self._idle.pop(transport, None)
             self._in_use.add(transport)
             connection.add_callback(partial(self._given_back, transport))

@@ -7,6 +7,7 @@ import time
 from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from email.utils import mktime_tz, parsedate_tz
+from time import monotonic
 from typing import Any, Self, TypeAlias
 
 from aioutbox import (
@@ -23,9 +24,11 @@ from aioutbox._loops import AtLoopEnd, PerLoop
 from aioutbox._options import Duration, count, seconds
 from aioutbox.brokers._adapter import close_quietly, was_closed
 from aioutbox.brokers._addresses import AddressGuard, Network
+from aioutbox.brokers._http_status import answer_start, status_in
 
 with needs_extra("webhook"):
     import aiohttp
+    from yarl import URL
 
     from aioutbox.brokers._endpoint import Endpoint, Secret, Target
     from aioutbox.brokers._http_pool import Pool
@@ -36,9 +39,14 @@ _Resolver: TypeAlias = Callable[[str, Delivery], Awaitable[Endpoint]]
 
 # Not 400: it also answers a bad signature, an unknown host or plain HTTP sent to a TLS port.
 _RECORDS_FAULT = frozenset({413, 415, 422, 431})
+# Standard Webhooks takes a gateway's errors for signs of load.
+_ASKS_FOR_LESS = frozenset({429, 502, 504})
+_HEADER_BYTES = 32 * 1024
 _BODY_BYTES = 64 * 1024
 _BODY_SECONDS = 0.1
 _MAX_RETRY_AFTER = 365 * 86400.0
+# As for any throttle. A mistaken Retry-After must not silence a URL until the next restart.
+_LONGEST_REST = 3600.0
 
 
 @dataclass(slots=True)
@@ -102,6 +110,7 @@ class WebhookBroker:
         self.max_per_tenant = max_per_tenant or (None if resolve is None else 16)
         self._permanent = {count("permanent_statuses", one) for one in permanent_statuses}
         self._borrowed, self._ssl, self._proxy = session, ssl, proxy
+        self._resting_until: dict[URL, float] = {}
         self._state = PerLoop(lambda: _LoopState(AtLoopEnd(self.aclose)))
 
     async def __aenter__(self) -> Self:
@@ -124,11 +133,15 @@ class WebhookBroker:
         target = self._destination
         if not isinstance(target, Target):
             target = await _resolved(target, topic, record)
+        url = target.url
+        if self._resting_until and (rest := self._resting_until.get(url, 0) - monotonic()) > 0:
+            raise ThrottledError(f"Not sent: the webhook at {url.raw_host} asked for a wait.", rest)
         headers = target.headers(topic, payload, record)
         session = await self._session()
+        answer_start.set(start := bytearray())
         try:
             response = await session.post(
-                target.url,
+                url,
                 data=payload,
                 headers=headers,
                 ssl=self._ssl,
@@ -136,22 +149,24 @@ class WebhookBroker:
                 allow_redirects=False,
                 raise_for_status=False,
                 auto_decompress=False,
+                max_field_size=_HEADER_BYTES,
             )
         except (aiohttp.ClientError, TimeoutError, ValueError) as error:
-            # Other errors quote the URL, whose path may be a secret, or what was answered.
-            detail = f": {error}" if isinstance(error, aiohttp.ClientConnectorError) else ""
-            why = f"No answer from {target.url.raw_host}: {type(error).__name__}{detail}"
-            raise TransientError(why) from None
+            status, retry_after = status_in(start), None
+            if status is None:
+                raise _no_status(url, error) from None
         except asyncio.CancelledError:
             # A session that closes cancels the requests that still wait for a connection.
             if session.closed and (task := asyncio.current_task()) and not task.cancelling():
                 raise was_closed(self) from None
             raise
-        if not response.content.is_eof():
-            await _finish_reading(response)
-        response.release()
-        if not 200 <= response.status < 300:
-            raise self._refusal(response)
+        else:
+            if not response.content.is_eof():
+                await _finish_reading(response)
+            response.release()
+            status, retry_after = response.status, response.headers.get("Retry-After")
+        if not 200 <= status < 300:
+            raise self._refusal(url, status, _retry_after(retry_after))
 
     async def _session(self) -> aiohttp.ClientSession:
         state = self._state.get()
@@ -169,19 +184,36 @@ class WebhookBroker:
             )
         return state.session
 
-    def _refusal(self, response: aiohttp.ClientResponse) -> Exception:
-        status, wait = response.status, _retry_after(response.headers.get("Retry-After"))
-        why = f"The webhook at {response.url.raw_host} answered {status}."
+    def _refusal(self, url: URL, status: int, wait: float | None) -> Exception:
+        why = f"The webhook at {url.raw_host} answered {status}."
         if status in self._permanent:
-            return PermanentError(why)
+            return PermanentError(why, code=status)
         # The one fixed URL is gone only by mistake, and every record would be lost with it.
         if status == 410 and not isinstance(self._destination, Target):
-            return Discard(why)
-        if status == 429 or (status == 503 and wait is not None):
-            return ThrottledError(why, wait)
+            return Discard(why, code=status)
+        if status in _ASKS_FOR_LESS or (status == 503 and wait is not None):
+            if wait is not None:
+                self._rest(url, min(wait, _LONGEST_REST))
+            return ThrottledError(why, wait, code=status)
         if 300 <= status < 400:
             why += " Redirects are not followed: configure the final URL."
-        return TransientError(why, retry_after=wait)
+        return TransientError(why, wait, code=status)
+
+    def _rest(self, url: URL, wait: float) -> None:
+        """The relay rests only the record's own topic and tenant, and others may share the URL."""
+        now = monotonic()
+        resting = {one: until for one, until in self._resting_until.items() if until > now}
+        self._resting_until = resting | {url: max(now + wait, resting.get(url, 0))}
+
+
+def _no_status(url: URL, error: Exception) -> TransientError:
+    # The client's words may quote the answer, or the URL, whose path may be a secret.
+    if type(error) is aiohttp.ClientResponseError:
+        return TransientError(
+            f"The answer from {url.raw_host} was malformed: it is not valid HTTP."
+        )
+    detail = f": {error}" if isinstance(error, aiohttp.ClientConnectorError) else ""
+    return TransientError(f"No answer from {url.raw_host}: {type(error).__name__}{detail}")
 
 
 def _check_resolver(resolve: object, **others: object) -> None:

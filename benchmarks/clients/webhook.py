@@ -1,5 +1,6 @@
 """aiohttp's client, and a receiver for it."""
 
+import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -9,9 +10,12 @@ from aiohttp import web
 
 from benchmarks.clients import Client
 from benchmarks.sinks import SharedSink
+from benchmarks.workload import LABEL
 
 
 class WebhookClient(Client):
+    """It sends the headers that our adapter does, since a receiver needs them to drop repeats."""
+
     concurrency = 64
 
     async def connect(self) -> None:
@@ -19,7 +23,17 @@ class WebhookClient(Client):
         self._session = await self.cleanup.enter_async_context(session)
 
     async def publish(self, topic: str, payload: bytes) -> None:
-        async with self._session.post(self.address, data=payload, allow_redirects=False):
+        id = f"00000000-0000-0000-0000-{LABEL.unpack_from(payload)[0]:012x}"
+        headers = {
+            "Content-Type": "application/octet-stream",
+            "aioutbox-id": id,
+            "aioutbox-topic": topic,
+            "webhook-id": id,
+            "webhook-timestamp": str(int(time.time())),
+        }
+        async with self._session.post(
+            self.address, data=payload, headers=headers, allow_redirects=False
+        ):
             pass
 
 

@@ -90,14 +90,14 @@ async def test_the_tenant_is_sent(rig, adapter):
     assert [one.tenant for one in await rig.read()] == ["é\r\n50%", None]
 
 
-async def test_retry_after_is_seconds_or_a_date(rig, adapter):
+async def test_retry_after_is_seconds_or_a_date(rig):
     waits = {"2": 2, "9" * 400: 365 * 86400, "nan": None, "-1": None, "soon": None}
     waits[formatdate(time.time() + 600, usegmt=True)] = pytest.approx(600, abs=60)
     for header, expected in waits.items():
         answer_with(rig, 429, {"Retry-After": header})
-        with pytest.raises(TransientError) as caught:
-            await adapter.publish(rig.topic, b"1", record=delivery())
-        assert caught.value.retry_after == expected
+        async with rig.broker() as broker:
+            (error,) = await outcomes(broker, rig.topic, [b"1"])
+        assert error.retry_after == expected
 
 
 async def test_the_signature_verifies_with_each_secret_and_cannot_be_replaced(rig):
