@@ -8,14 +8,11 @@ from aioutbox import Delivery, PermanentError
 from aioutbox._extras import needs_extra
 from aioutbox._options import Duration
 from aioutbox.brokers import _headers
-from aioutbox.brokers._adapter import DEFAULT_ACK_TIMEOUT, Adapter, Outcome, too_large
+from aioutbox.brokers._adapter import DEFAULT_ACK_TIMEOUT, Adapter, Outcome
 
 with needs_extra("kafka"):
-    from aiokafka import AIOKafkaProducer
-
-    from aioutbox.brokers._kafka_batches import Message, Packer, size_of
-    from aioutbox.brokers._kafka_cluster import Cluster
     from aioutbox.brokers._kafka_options import read_options
+    from aioutbox.brokers._kafka_session import Message, Session
 
 __all__ = ["TOMBSTONE", "KafkaBroker"]
 
@@ -26,29 +23,28 @@ _TOPIC = re.compile(r"(?!\.\.?\Z)[A-Za-z0-9._-]{1,249}")
 _RESERVED = _headers.reserved_names()
 
 
-class KafkaBroker(Adapter[Cluster, Message]):
+class KafkaBroker(Adapter[Session, Message]):
     """Produces to the Kafka topic of the same name, with the key as the partition key.
 
-    `url` is `kafka://host:port,host:port`, a list of `host:port`, or the application's started
-    producer, whose connections are used and never closed. `options` are `AIOKafkaProducer`'s.
+    `url` is `kafka://host:port,host:port` or a list of `host:port`. `options` are librdkafka's
+    properties with underscores for dots, as in `ssl_ca_location=`.
     """
 
     _name = "Kafka"
-    keeps_order = True
+    # There is no `keeps_order`, because librdkafka sends what follows a refused batch.
     max_batch = 1000
     # A broker answers a connection's requests one by one, so more calls would only queue there.
     max_concurrency = 32
 
     def __init__(
         self,
-        url: str | Sequence[str] | AIOKafkaProducer,
+        url: str | Sequence[str],
         *,
         ack_timeout: Duration = DEFAULT_ACK_TIMEOUT,
         **options: Any,
     ) -> None:
         super().__init__(ack_timeout)
-        self._borrowed = url.client if isinstance(url, AIOKafkaProducer) else None
-        self._client_options, self._format = read_options(url, options)
+        self._settings = read_options(url, options, self.publish_timeout)
 
     async def publish_many(
         self, topic: str, payloads: Sequence[bytes], *, records: Sequence[Delivery]
@@ -59,48 +55,38 @@ class KafkaBroker(Adapter[Cluster, Message]):
         return [PermanentError(why) for _ in records]
 
     def _encode(self, topic: str, payload: bytes, record: Delivery) -> Message:
-        key = None if record.key is None else record.key.encode()
-        headers = [
-            (_headers.ID, str(record.id).encode()),
-            (_headers.CONTENT_TYPE, record.content_type.encode()),
+        headers: list[tuple[str, str | bytes | None]] = [
+            (_headers.ID, str(record.id)),
+            (_headers.CONTENT_TYPE, record.content_type),
         ]
         if record.tenant is not None:
-            headers.append((_headers.TENANT, record.tenant.encode()))
+            headers.append((_headers.TENANT, record.tenant))
         if record.headers:
-            named = _headers.user_headers(record.headers, _RESERVED)
-            headers += [(name, value.encode()) for name, value in named.items()]
-        limit = self._format.max_record_bytes
-        if limit is not None and size_of(key, payload, headers) > limit:
-            raise too_large("Kafka", f"max_request_size is {limit:,} bytes")
+            headers += _headers.user_headers(record.headers, _RESERVED).items()
         if record.content_type.lower() != TOMBSTONE:
-            return key, payload, headers
-        if key is None or payload:
+            return record.key, payload, headers
+        if record.key is None or payload:
             raise PermanentError('A tombstone needs a key, and the payload b"". Write it so.')
-        return key, None, headers
+        return record.key, None, headers
 
-    async def _connect(self) -> Cluster:
-        # Kafka must give up on slow replicas before the caller does, or no cause is heard.
-        replication_seconds = self.publish_timeout / 2
-        if self._borrowed is None:
-            return await Cluster.connect(self._client_options, replication_seconds)
-        if not self._borrowed.cluster.brokers():
-            raise ConnectionError("the producer has not been started. Await its start().")
-        return Cluster(self._borrowed, replication_seconds)
+    async def _connect(self) -> Session:
+        session = Session()
+        await session.open(self._settings)
+        return session
+
+    def _is_usable(self, connection: Session) -> bool:
+        return connection.ended is None
 
     async def _send(
-        self, connection: Cluster, topic: str, messages: list[Message]
+        self, connection: Session, topic: str, messages: list[Message]
     ) -> Sequence[Outcome]:
-        packer = Packer(topic, messages, *await connection.partitions(topic), self._format)
-        while batches := packer.next_batches():
-            for partition, answer in (await connection.produce(topic, batches)).items():
-                packer.settle(partition, answer)
-        return packer.outcomes
+        return await connection.publish(topic, messages)
 
-    def _on_failure(self, connection: Cluster) -> None:
-        if self._borrowed is None:
-            self._drop(connection)
+    def _on_failure(self, connection: Session) -> None:
+        """The producer is kept, and reconnects by itself.
 
-    async def _disconnect(self, connection: Cluster) -> None:
-        connection.abandon_requests()
-        if self._borrowed is None:
-            await connection.client.close()
+        Kafka refuses a late request only if it has stored a newer one with the same producer id.
+        """
+
+    async def _disconnect(self, connection: Session) -> None:
+        await connection.close()

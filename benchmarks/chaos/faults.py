@@ -131,7 +131,6 @@ async def half_open_broker(scene: Scene) -> None:
 
 
 LOSING_COMMITS: list[Fault] = [promote_lagging_standby, crash_with_unflushed_commits]
-ON_BROKER_PATH: list[Fault] = [cut_broker, silence_broker, lose_broker_answer, half_open_broker]
 # The first four come first in every run, so that even a short one has them.
 FAULTS: list[Fault] = [
     stop_broker,
@@ -142,7 +141,10 @@ FAULTS: list[Fault] = [
     silence_database,
     lose_database_answer,
     half_open_database,
-    *ON_BROKER_PATH,
+    cut_broker,
+    silence_broker,
+    lose_broker_answer,
+    half_open_broker,
     *LOSING_COMMITS,
     restart_relay_gracefully,
 ]

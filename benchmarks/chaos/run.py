@@ -17,7 +17,6 @@ from benchmarks.chaos.cluster import Cluster
 from benchmarks.chaos.faults import (
     FAULTS,
     LOSING_COMMITS,
-    ON_BROKER_PATH,
     Node,
     Step,
     failovers,
@@ -78,7 +77,7 @@ async def run_chaos(plan: Plan, broker: Server) -> Outcome:
     with Cluster() as cluster:
         application, finished = Application(cluster, plan.seed, plan.rate), asyncio.Event()
         await application.install()
-        steps, subscriptions = _steps(plan, broker), Subscriptions()
+        steps, subscriptions = _steps(plan), Subscriptions()
         if plan.subscriptions:
             await subscriptions.install(cluster.dsn)
             steps += subscriptions.steps(plan.seconds)
@@ -115,11 +114,8 @@ async def run_chaos(plan: Plan, broker: Server) -> Outcome:
     return Outcome(verdict, others, faults_met, undelivered, left.failed, passed)
 
 
-def _steps(plan: Plan, broker: Server) -> list[Step]:
+def _steps(plan: Plan) -> list[Step]:
     kinds = FAULTS if plan.faults else [restart_relay_gracefully]
-    if isinstance(broker, KafkaMock):
-        # Clients dial the addresses that the cluster announces, past any proxy.
-        kinds = [fault for fault in kinds if fault not in ON_BROKER_PATH]
     return [
         *schedule(plan.seed, kinds, seconds=plan.seconds, gap=plan.gap, nodes=RELAYS),
         *failovers(plan.seed, plan.failovers, seconds=plan.seconds),
@@ -147,12 +143,25 @@ async def _read_arrivals(consumer: Consumer, route: str) -> list[Arrival]:
 
 
 @asynccontextmanager
+async def _broker_proxy(broker: Server, number: int) -> AsyncIterator[Proxy]:
+    if not isinstance(broker, KafkaMock):
+        async with Proxy(broker.port) as proxy:
+            yield proxy
+        return
+    # All relays dial the addresses that the cluster announces. So each proxy stands before one of
+    # the three brokers, and its faults hit every relay.
+    async with Proxy(broker.port_of(number)) as proxy:
+        with broker.advertised(number, proxy.port):
+            yield proxy
+
+
+@asynccontextmanager
 async def _running_nodes(plan: Plan, cluster: Cluster, broker: Server) -> AsyncIterator[list[Node]]:
     nodes = []
     async with AsyncExitStack() as stack:
-        for _ in range(RELAYS):
+        for number in range(1, RELAYS + 1):
             to_database = await stack.enter_async_context(cluster.proxy())
-            to_broker = await stack.enter_async_context(Proxy(broker.port))
+            to_broker = await stack.enter_async_context(_broker_proxy(broker, number))
             dsn, url = to_database.reroute(cluster.dsn), to_broker.reroute(broker.url)
             job = partial(
                 relay_job,

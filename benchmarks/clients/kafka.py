@@ -1,34 +1,48 @@
-"""aiokafka, as an idempotent producer."""
+"""confluent-kafka, as an idempotent producer that the event loop polls."""
 
-import itertools
+import asyncio
 from collections.abc import Sequence
 
-from aiokafka import AIOKafkaProducer
+from confluent_kafka import KafkaException, Producer
 
-from benchmarks.clients import Client, batches, for_each
+from benchmarks.clients import Client
+from benchmarks.workload import TOPIC
+
+_POLL_SECONDS = 0.001
 
 
 class KafkaClient(Client):
     async def connect(self) -> None:
-        producer = AIOKafkaProducer(
-            bootstrap_servers=self.address.removeprefix("kafka://"),
-            enable_idempotence=True,
-            max_batch_size=256 * 1024,
+        self._producer = Producer(
+            {
+                "bootstrap.servers": self.address.removeprefix("kafka://"),
+                "enable.idempotence": True,
+                "batch.size": 256 * 1024,
+                "linger.ms": 1,
+                "queue.buffering.max.messages": 0,
+                "sticky.partitioning.linger.ms": 1,
+            }
         )
-        self._producer = await self.cleanup.enter_async_context(producer)
+        self.cleanup.callback(self._producer.close)
+        # As in our adapter, this spares a wait of half a second for the producer id.
+        for _ in range(2):
+            self._producer.list_topics(TOPIC, timeout=5)
+        self.cleanup.callback(asyncio.create_task(self._keep_polling()).cancel)
+
+    async def _keep_polling(self) -> None:
+        while True:
+            self._producer.poll(0)
+            await asyncio.sleep(_POLL_SECONDS)
 
     async def publish(self, topic: str, payload: bytes) -> None:
-        await self._producer.send_and_wait(topic, payload)
+        report = asyncio.get_running_loop().create_future()
+        self._producer.produce(
+            topic, payload, callback=lambda error, _: report.done() or report.set_result(error)
+        )
+        if error := await report:
+            raise KafkaException(error)
 
     async def publish_all(self, topic: str, payloads: Sequence[bytes]) -> None:
-        """Whole batches, which spare `send`'s future for each message."""
-        partitions = itertools.cycle(await self._producer.partitions_for(topic))
-
-        async def send(share: Sequence[bytes]) -> None:
-            batch = self._producer.create_batch()
-            for payload in share:
-                if batch.append(timestamp=None, key=None, value=payload) is None:
-                    raise ValueError("The payloads do not fit max_batch_size.")
-            await (await self._producer.send_batch(batch, topic, partition=next(partitions)))
-
-        await for_each(batches(payloads, 900), send, 8)
+        """It takes no reports, and the consumer's check shows that all were stored."""
+        self._producer.produce_batch(topic, [{"value": payload} for payload in payloads])
+        self._producer.flush()

@@ -88,7 +88,7 @@ async def _compare(
 async def _one_key(
     bench: Bench, name: str, distant: Route, adapter: Callable[..., Any], count: int
 ) -> list[Row]:
-    """Sent one at a time, a key's records could not beat one for each round trip."""
+    """Without `keeps_order`, a key's records cannot beat one for each round trip."""
     workload = Workload(bench.records(count), keys=1)
     label = f"{name}: one key, {ROUND_TRIP_SECONDS * 1000:g} ms away"
     runs = await bench.interleave(
@@ -165,7 +165,7 @@ async def kafka(bench: Bench) -> AsyncIterator[list[Row]]:
     # The mock keeps only 5 MB of each partition, and the check must read everything back.
     route = partial(route_on_new, servers.KafkaMock, partitions=16)
     yield await _compare(bench, "Kafka", route, KafkaBroker, KafkaClient, 80_000)
-    yield await _one_key(bench, "Kafka", _distant_kafka, KafkaBroker, 13_000)
+    yield await _one_key(bench, "Kafka", _distant_kafka, KafkaBroker, 1000)
 
 
 async def webhook(bench: Bench) -> AsyncIterator[list[Row]]:

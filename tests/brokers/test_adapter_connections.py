@@ -7,13 +7,11 @@ import ssl
 import aiohttp
 import nats
 import pytest
-from aiokafka import AIOKafkaProducer
 from redis.asyncio import Redis
 
 from aioutbox import TransientError
 from aioutbox.brokers import broker_from_url
 from aioutbox.brokers.aws import SqsBroker
-from aioutbox.brokers.kafka import KafkaBroker
 from aioutbox.brokers.nats import NatsBroker
 from aioutbox.brokers.redis import RedisBroker
 from aioutbox.brokers.webhook import WebhookBroker
@@ -109,7 +107,7 @@ async def test_tls_and_credentials_reach_the_client(tmp_path):
             assert password not in str(caught.value)
 
 
-@pytest.mark.parametrize("kind", ["nats", "redis", "kafka", "sqs", "webhook"])
+@pytest.mark.parametrize("kind", ["nats", "redis", "sqs", "webhook"])
 async def test_the_applications_client_is_used_and_left_open(kind, rig):
     url = rig.server.url
     async with contextlib.AsyncExitStack() as stack:
@@ -120,10 +118,6 @@ async def test_the_applications_client_is_used_and_left_open(kind, rig):
             case "redis":
                 client = await enter(Redis.from_url(url, decode_responses=True))
                 build, arguments = RedisBroker, {"url": client}
-            case "kafka":
-                servers = rig.server.bootstrap_servers
-                producer = AIOKafkaProducer(bootstrap_servers=servers, enable_idempotence=True)
-                build, arguments = KafkaBroker, {"url": await enter(producer)}
             case "sqs":
                 queue_url = rig.consumer.address(rig.topic)
                 build, arguments = SqsBroker, {"queue_url": queue_url, "client": rig.consumer.sqs}

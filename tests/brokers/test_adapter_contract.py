@@ -18,7 +18,7 @@ from tests.brokers.rigs import (
 )
 
 UNKNOWN_TOPIC = 3
-ORDERED = ["redis", "kafka"]
+ORDERED = ["redis"]
 
 
 async def test_carries_id_key_headers_and_content_type(rig, adapter):

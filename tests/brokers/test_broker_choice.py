@@ -116,7 +116,7 @@ def test_a_bad_setting_is_named_at_once_and_no_secret_with_it(url, options, caus
 def test_no_client_is_needed_until_its_adapter_is_and_then_the_extra_is_named():
     script = """
 import importlib, sys
-sys.modules.update(dict.fromkeys("nats redis aiokafka pika aiobotocore aiohttp".split()))
+sys.modules.update(dict.fromkeys("nats redis confluent_kafka pika aiobotocore aiohttp".split()))
 import aioutbox.brokers
 for extra in sys.argv[1:]:
     try:

@@ -304,14 +304,29 @@ class KafkaMock(_Mock):
     def create_topic(self, topic: str, partitions: int = 4) -> None:
         self._ask("create_topic", topic, partitions)
 
+    def delete_topic(self, topic: str) -> None:
+        self._ask("delete_topic", topic)
+
+    def port_of(self, broker: int) -> int:
+        return int(self._ask("port_of", broker))
+
+    @contextlib.contextmanager
+    def advertised(self, broker: int, port: int) -> Iterator[None]:
+        """Clients dial the address that a broker announces, so a proxy must be announced."""
+        self._ask("advertise", broker, port)
+        try:
+            yield
+        finally:
+            self._ask("advertise", broker, self.port_of(broker))
+
     def set_topic_error(self, topic: str, code: int) -> None:
         """Metadata for the topic carries this Kafka error code; 0 clears it."""
         self._ask("set_topic_error", topic, code)
 
-    def refuse_next_produce(self, *codes: int) -> None:
-        """Queues each Kafka error code as the answer to one produce request; 0 lets one pass."""
+    def refuse_next_produce(self, *codes: int, topic: str) -> None:
+        """Queues each Kafka error code as the first partition's next answer; 0 lets one pass."""
         for code in codes:
-            self._ask("refuse_next_produce", code)
+            self._ask("refuse_next_produce", topic, code)
 
     def set_leader(self, topic: str, partition: int, broker: int) -> None:
         """Brokers are numbered from 1, and -1 is none."""

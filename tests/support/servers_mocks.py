@@ -20,8 +20,17 @@ class Kafka:
         c.rd_kafka_mock_cluster_bootstraps.restype = ctypes.c_char_p
         handle = ctypes.c_void_p(c.rd_kafka_new(0, None, None, ctypes.c_size_t(0)))
         self._cluster = ctypes.c_void_p(c.rd_kafka_mock_cluster_new(handle, _KAFKA_BROKERS))
-        first = c.rd_kafka_mock_cluster_bootstraps(self._cluster).split(b",")[0]
-        self.port = int(first.rpartition(b":")[2])
+        addresses = c.rd_kafka_mock_cluster_bootstraps(self._cluster).split(b",")
+        self._ports = [int(address.rpartition(b":")[2]) for address in addresses]
+        self.port = self._ports[0]
+
+    def port_of(self, broker: str) -> int:
+        return self._ports[int(broker) - 1]
+
+    def advertise(self, broker: str, port: str) -> None:
+        self._c.rd_kafka_mock_broker_set_host_port(
+            self._cluster, int(broker), b"127.0.0.1", int(port)
+        )
 
     def up(self) -> None:
         for broker in range(1, _KAFKA_BROKERS + 1):
@@ -36,12 +45,15 @@ class Kafka:
             self._cluster, topic.encode(), int(partitions), _KAFKA_BROKERS
         )
 
+    def delete_topic(self, topic: str) -> None:
+        self._c.rd_kafka_mock_topic_delete(self._cluster, topic.encode())
+
     def set_topic_error(self, topic: str, code: str) -> None:
         self._c.rd_kafka_mock_topic_set_error(self._cluster, topic.encode(), int(code))
 
-    def refuse_next_produce(self, code: str) -> None:
-        self._c.rd_kafka_mock_push_request_errors_array(
-            self._cluster, _PRODUCE_REQUEST, ctypes.c_size_t(1), (ctypes.c_int * 1)(int(code))
+    def refuse_next_produce(self, topic: str, code: str) -> None:
+        self._c.rd_kafka_mock_partition_push_request_errors(
+            self._cluster, topic.encode(), 0, _PRODUCE_REQUEST, ctypes.c_size_t(1), int(code)
         )
 
     def set_leader(self, topic: str, partition: str, broker: str) -> None:
@@ -79,6 +91,5 @@ if __name__ == "__main__":
     mock = {"kafka": Kafka, "moto": Moto}[sys.argv[1]](int(sys.argv[2]))
     for line in sys.stdin:
         command, *arguments = line.split()
-        getattr(mock, command)(*arguments)
-        print(mock.port, flush=True)
+        print(getattr(mock, command)(*arguments) or mock.port, flush=True)
     os._exit(0)
