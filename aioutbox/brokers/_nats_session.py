@@ -19,7 +19,7 @@ from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 
-from aioutbox import PermanentError, TransientError
+from aioutbox import PermanentError, ThrottledError, TransientError
 from aioutbox.brokers._adapter import Outcome, cancellation_check, too_large
 
 # The size as the server counts it, the headers and the payload.
@@ -28,6 +28,7 @@ Message: TypeAlias = tuple[int, dict[str, str], bytes]
 # The application's client has no callback free for us, and a broken one may call none.
 _CHECK_SECONDS = 0.05
 _TOO_LARGE_CODES = {10054, 10097}
+_TOO_MANY_REQUESTS = 429
 # Spares parsing the usual answer.
 _PLAIN_ACK = re.compile(rb'\{"stream":"[^"]+", ?"seq":[1-9]\d*\}')
 # The client lowers the case of the server's complaints.
@@ -191,9 +192,13 @@ def _outcome(subject: str, answer: bytes) -> Outcome:
         if error := fields.get("error"):
             if error.get("err_code") in _TOO_LARGE_CODES:
                 return too_large("NATS", error["description"])
-            return TransientError(f"JetStream refused the record: {error['description']}")
+            kind = ThrottledError if error.get("code") == _TOO_MANY_REQUESTS else TransientError
+            return kind(f"JetStream refused the record: {error['description']}")
         if fields["stream"] and fields["seq"]:
             return None
+        if fields["stream"] and fields["duplicate"]:
+            # An older cluster says this while it replicates the first copy, which may yet be lost.
+            return TransientError("JetStream has not yet confirmed an earlier copy of the record.")
     return TransientError(
         f"No JetStream stream answers for the subject {subject!r}. Create one for it."
     )

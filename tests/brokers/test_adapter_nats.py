@@ -5,7 +5,7 @@ import dataclasses
 import nats
 import pytest
 
-from aioutbox import PermanentError, TransientError
+from aioutbox import PermanentError, ThrottledError, TransientError
 from aioutbox.brokers.nats import NatsBroker
 from tests.brokers.rigs import (
     MIB,
@@ -87,6 +87,35 @@ async def test_a_plain_subscribers_reply_or_silence_is_no_acknowledgement(unrout
         results = await outcomes(broker, rig.topic, [b"ok", b"{}", b"[1]"])
         await times_out(broker.publish(rig.topic, b"", record=delivery()))
     assert list(map(type, results)) == [TransientError] * 3
+
+
+async def test_answers_of_other_server_versions_are_understood(unrouted_rig):
+    busy = b'{"error":{"code":429,"err_code":10167,"description":"too many requests"},"seq":0}'
+    unconfirmed = b'{"stream":"s","seq":0,"duplicate":true}'
+
+    async def echo(message):
+        await message.respond(message.data)
+
+    rig = unrouted_rig
+    async with await nats.connect(rig.server.url) as client, rig.broker() as broker:
+        await client.subscribe(rig.topic, cb=echo)
+        await client.flush()
+        await client.flush()
+        results = await outcomes(broker, rig.topic, [busy, unconfirmed])
+    assert list(map(type, results)) == [ThrottledError, TransientError]
+    assert "earlier copy" in str(results[1])
+
+
+@pytest.mark.parametrize("per_subject", [False, True])
+async def test_a_full_subject_refuses_only_with_discard_new_per_subject(unrouted_rig, per_subject):
+    rig = unrouted_rig
+    await rig.create_route(
+        max_msgs_per_subject=5, discard="new", discard_new_per_subject=per_subject
+    )
+    async with rig.broker() as broker:
+        results = await outcomes(broker, rig.topic, [b"1"] * 30)
+    assert results.count(None) == (5 if per_subject else 30)
+    assert await rig.consumer.count(rig.topic) == 5
 
 
 async def test_a_subject_that_hangs_costs_no_other_its_connection(rig):
