@@ -50,7 +50,6 @@ _BAD_CREDENTIALS = re.compile(
 
 class _AwsBroker(Adapter[Any, _Message]):
     _body_field: ClassVar[str]
-    _groups_by_tenant: ClassVar[bool] = False
     max_batch = 10
     max_concurrency = 64
 
@@ -105,7 +104,7 @@ class _AwsBroker(Adapter[Any, _Message]):
         if self._fifo:
             entry["MessageGroupId"] = _group_id(record.key or str(record.id))
             entry["MessageDeduplicationId"] = _headers.dedupe_id(record)
-        elif self._groups_by_tenant and record.tenant:
+        elif record.tenant:
             entry["MessageGroupId"] = _group_id(record.tenant)
         size = len(body.encode()) + sum(
             len(f"{name}String{value}".encode()) for name, value in attributes.items()
@@ -191,7 +190,6 @@ class SqsBroker(_AwsBroker):
 
     _name = "SQS"
     _body_field = "MessageBody"
-    _groups_by_tenant = True
 
     def __init__(
         self,

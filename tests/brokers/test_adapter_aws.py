@@ -56,15 +56,14 @@ async def test_many_or_odd_headers_fit_ten_attributes(rig, adapter):
 
 
 @pytest.mark.parametrize("kind", ["sqs", "sns"])
-async def test_the_tenant_is_sent_and_is_a_standard_queues_group(kind, rig, adapter):
+async def test_the_tenant_is_sent_and_is_the_group_unless_fifo(rig, adapter):
     tenants = ["acme", "é " * 80, None]
     for tenant in tenants:
         await adapter.publish(rig.topic, b"1", record=delivery(key="k", tenant=tenant))
     arrivals = await rig.read()
     assert [one.tenant for one in arrivals] == tenants
-    if kind == "sqs":
-        plain, hashed, absent = [one.native["Attributes"].get("MessageGroupId") for one in arrivals]
-        assert (plain, len(hashed), absent) == ("acme", 64, None)
+    plain, hashed, absent = [one.native["Attributes"].get("MessageGroupId") for one in arrivals]
+    assert (plain, len(hashed), absent) == ("acme", 64, None)
 
 
 class Unconnected(AioSession):
