@@ -166,7 +166,7 @@ def inspect_broker(broker: object) -> BrokerTraits:
             if ancestor.__module__.startswith(package):
                 raise ConfigurationError(
                     f"broker is a bare {name} client, whose publish() returns before anything "
-                    f"is stored, so records would be lost. Wrap it in {adapter}."
+                    f"is stored, so records would be lost. Give its URL to {adapter}."
                 )
     expected = "Pass an object with `async def publish(self, topic, payload)`."
     publish = getattr(broker, "publish", None)

@@ -19,7 +19,7 @@ _ADAPTERS = [
     (r"(nats|tls)://", "nats", "NatsBroker"),
     (r"kafka(\+ssl)?://", "kafka", "KafkaBroker"),
     (r"amqps?://", "rabbitmq", "RabbitMQBroker"),
-    (r"(rediss?|unix)://", "redis", "RedisBroker"),
+    (r"(rediss?|valkeys?|unix)://", "redis", "RedisBroker"),
     (r"arn:aws[\w-]*:sns:", "aws", "SnsBroker"),
     (r"sqs\+https?://", "aws", "SqsBroker"),
     (rf"https?://({_SQS_HOST})[:/]", "aws", "SqsBroker"),

@@ -118,7 +118,7 @@ class RedisBroker(Adapter[ConnectionPool, _Message]):
         else:
             raise ConfigurationError(
                 f"RedisBroker was given a {type(url).__name__}. Pass a URL or a "
-                "redis.asyncio.Redis; blocking and cluster clients are not supported."
+                "redis.asyncio.Redis; blocking, cluster and Valkey clients are not supported."
             )
         pool = self._get_pool()
         if replicas is None and isinstance(pool, SentinelConnectionPool):
@@ -195,7 +195,10 @@ class RedisBroker(Adapter[ConnectionPool, _Message]):
             confirmed: int = await _ask(link, "WAIT", replicas, 0)
         except ResponseError as error:
             self._wait_was_refused = True
-            raise _refusal(reason(error)) from None
+            raise TransientError(
+                f"Redis refused WAIT, which confirms its replicas: {_without_arguments(str(error))}"
+                ". Allow it, or pass replicas=0 and risk losing records in a failover."
+            ) from None
         self._wait_was_refused = False
         return confirmed
 
@@ -211,8 +214,8 @@ class RedisBroker(Adapter[ConnectionPool, _Message]):
 
 
 def _new_pool(url: str, options: dict[str, Any]) -> ConnectionPool:
-    parts = split_url(url, "redis", "rediss", "unix")
-    url = f"{parts.scheme}://{parts.netloc}{parts.path}?{parts.query}"
+    parts = split_url(url, "redis", "rediss", "valkey", "valkeys", "unix")
+    url = f"{parts.scheme.replace('valkey', 'redis')}://{parts.netloc}{parts.path}?{parts.query}"
     try:
         # The caller's timeout is the one deadline.
         pool = ConnectionPool.from_url(url, **{"socket_timeout": None, **options})

@@ -5,7 +5,8 @@ import pytest
 from redis.asyncio import Redis, Sentinel
 from redis.exceptions import ResponseError
 
-from aioutbox import PermanentError, TransientError
+from aioutbox import ConfigurationError, PermanentError, TransientError
+from aioutbox.brokers import Router, broker_from_url
 from aioutbox.brokers.redis import RedisBroker
 from tests.brokers.rigs import (
     Rig,
@@ -254,6 +255,32 @@ async def test_a_user_who_may_not_wait_piles_up_no_copies(primary):
         await set_user("+wait")
         await broker.publish(primary.topic, b"2", record=delivery())
     assert await primary.payloads() == [b"1", b"2"]
+
+
+async def test_a_server_with_a_replica_and_no_wait_names_the_way_out(kind):
+    async def shows_replica():
+        async with rig.consumer.client() as client:
+            return (await client.info()).get("slave0", {}).get("state") == "online"
+
+    with (
+        RedisServer("--rename-command", "WAIT", "", *SYNC_AT_ONCE) as server,
+        RedisServer("--replicaof", HOST, str(server.port)),
+    ):
+        rig = Rig(server, RedisConsumer(server))
+        await poll(shows_replica)
+        async with rig.broker() as broker, rig.broker(replicas=0) as advised:
+            with pytest.raises(TransientError, match=r"unknown command 'WAIT'.*replicas=0"):
+                await broker.publish(rig.topic, b"1", record=delivery())
+            await advised.publish(rig.topic, b"2", record=delivery())
+
+
+async def test_a_valkey_client_is_refused_with_advice_that_works(rig):
+    client = type("Valkey", (), {"__module__": "valkey.asyncio.client"})()
+    with pytest.raises(ConfigurationError, match=r"Give its URL to .*RedisBroker"):
+        Router({"*": client})
+    async with broker_from_url(rig.server.url.replace("redis:", "valkey:")) as broker:
+        await broker.publish(rig.topic, b"1", record=delivery())
+    assert await rig.payloads() == [b"1"]
 
 
 @pytest.mark.parametrize(("command", "protocol"), [("HELLO", 3), ("AUTH", 2), ("EVAL", 2)])
