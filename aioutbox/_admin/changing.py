@@ -78,7 +78,7 @@ class ChangeCalls(Calls):
         with self._connected():
             # The cutoff stands still, or a busy relay would keep this going for ever.
             cutoff = await self._cutoff(retention)
-            while (pruned := await self._store.prune(cutoff)) is not None:
+            async for pruned in self._store.prune(cutoff):
                 total = report(total + pruned, on_progress)
         return total
 

@@ -1,7 +1,7 @@
 """The statements behind `Admin`."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from datetime import datetime
 from typing import Any, Literal, NamedTuple, TypeAlias
 from uuid import UUID
@@ -93,10 +93,14 @@ class AdminStore:
         """-1 and "" stand for any."""
         return bool((await self._run("set_paused", subscription, topic, tenant, paused))[0][0])
 
-    async def prune(self, cutoff: datetime) -> int | None:
-        """One batch. None when nothing is left."""
-        pruned: int | None = (await self._run("prune_before", cutoff.isoformat()))[0][0]
-        return pruned
+    async def prune(self, cutoff: datetime) -> AsyncIterator[int]:
+        """Prune batch after batch, and give the number of records in each."""
+        floors = "{}"
+        while True:
+            floors, pruned = (await self._run("prune_before", cutoff.isoformat(), floors))[0]
+            if pruned is None:
+                return
+            yield pruned
 
     async def _run(self, name: str, *args: object) -> list[asyncpg.Record]:
         with self.database.source.kept_open():

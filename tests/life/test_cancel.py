@@ -166,7 +166,7 @@ async def test_a_replace_that_waited_for_pruning_writes_the_record(app, conn):
     (record,) = await app.write(*numbered(1))
     assert await cancel(app, record)
     async with conn.transaction():
-        assert await conn.fetchval("SELECT aioutbox.prune(0)") == 1
+        assert await conn.fetchval("SELECT pruned FROM aioutbox.prune(0)") == 1
         replacing = asyncio.create_task(replace(app, Record("t", "new", id=record.id)))
         await someone_waits(app)
     assert await replacing

@@ -44,7 +44,7 @@ async def test_filling_and_pruning(app, rows_read):
     for _ in range(BACKLOG // 1000):
         await app.write(*numbered(1000))
     assert await app.outbox(subscription="quick").drain() == 100
-    pruned, read = await rows_read("SELECT aioutbox.prune(0)")
+    pruned, read = await rows_read("SELECT pruned FROM aioutbox.prune(0)")
     assert pruned == 0
     assert read < 3000
 

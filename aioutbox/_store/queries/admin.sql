@@ -7,7 +7,7 @@ WHERE {schema}.admit({version});
 SELECT {schema}.set_paused($1, $2, $3, $4) WHERE {schema}.admit({version});
 
 -- name: prune_before
-SELECT {schema}.prune(extract(epoch FROM now() - $1::text::timestamptz)::float8)
+SELECT * FROM {schema}.prune(extract(epoch FROM now() - $1::text::timestamptz)::float8, $2)
 WHERE {schema}.admit({version});
 
 -- name: oldest_first

@@ -38,3 +38,5 @@ BEGIN
         fill_wanted(integer),
         store_retention(text, float8);
 END $$;
+-- Both earlier versions have this one.
+DROP FUNCTION prune(float8);
