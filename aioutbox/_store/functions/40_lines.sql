@@ -127,13 +127,15 @@ END $$;
 -- Walk each share's lines in their order, and lock up to each line's quota until the share has its
 -- total. So a short or empty line leaves its room to the next. `shares` goes with `locked`.
 CREATE OR REPLACE FUNCTION lock_rows(
-    who claimant, want demand, lines flow_line[], OUT locked tid[], OUT shares integer[]
+    who claimant, want demand, lines flow_line[],
+    OUT locked tid[], OUT shares integer[], OUT bytes bigint, OUT has_keys boolean
 ) LANGUAGE plpgsql AS $$
 BEGIN
-    SELECT array_agg(c.tid), array_agg(c.share) INTO locked, shares FROM (
+    SELECT array_agg(c.tid), array_agg(c.share), sum(c.size), count(c.key_hash) > 0
+    INTO locked, shares, bytes, has_keys FROM (
         (SELECT s.* FROM unnest(want.share_rows) WITH ORDINALITY total(rows, share), LATERAL (
-            SELECT r.tid, l.share FROM unnest(lines) l, LATERAL (
-                SELECT q.ctid AS tid FROM queue q
+            SELECT r.*, l.share FROM unnest(lines) l, LATERAL (
+                SELECT q.ctid AS tid, q.size, q.key_hash FROM queue q
                 WHERE q.subscription = who.subscription AND q.state = l.state AND q.topic = l.topic
                   AND q.tenant = l.tenant AND q.claim IS NULL AND q.seq + 0 <= who.last_seq
                   AND q.turn BETWEEN l.first AND coalesce(l.last, 9223372036854775807)
@@ -142,8 +144,8 @@ BEGIN
          LIMIT want.rows)
         UNION ALL
         -- A line's last row, to try a failing flow on other records than its oldest.
-        SELECT r.tid, l.share FROM unnest(want.newest) l, LATERAL (
-            SELECT q.ctid AS tid FROM queue q
+        SELECT r.*, l.share FROM unnest(want.newest) l, LATERAL (
+            SELECT q.ctid AS tid, q.size, q.key_hash FROM queue q
             WHERE q.subscription = who.subscription AND q.state = l.state AND q.topic = l.topic
               AND q.tenant = l.tenant AND q.claim IS NULL AND q.seq + 0 <= who.last_seq
               AND q.turn BETWEEN l.first AND coalesce(l.last, 9223372036854775807)

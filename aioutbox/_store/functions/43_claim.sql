@@ -1,14 +1,24 @@
--- The subscription's epoch. It raises if what the relay remembers of the database no longer holds.
-CREATE OR REPLACE FUNCTION epoch_for(who claimant, mark bookmark, top bigint) RETURNS integer
-LANGUAGE plpgsql AS $$
-DECLARE
-    epoch integer := (SELECT s.epoch FROM subscription s
-                      WHERE s.id = who.subscription AND who.boot = (SELECT * FROM incarnation()));
+-- What a claim must know besides rows: the subscription's epoch, whether a backfill is open, the
+-- first key in recheck, and as JSON the rests that are new to the relay. It raises an error if what
+-- the relay remembers of the database no longer holds.
+CREATE OR REPLACE FUNCTION look_around(
+    who claimant, mark bookmark, top bigint,
+    OUT epoch integer, OUT backfilling boolean, OUT recheck bigint, OUT rests json
+) LANGUAGE plpgsql AS $$
 BEGIN
-    IF epoch IS NULL OR top + 1 < mark.since THEN
+    SELECT s.epoch,
+           (SELECT b.began_at IS NOT NULL FROM backfill b WHERE b.subscription = s.id),
+           (SELECT r.turn FROM recheck r
+            WHERE r.subscription = s.id AND r.turn >= least(mark.recheck, mark.since)
+            ORDER BY r.turn LIMIT 1),
+           (SELECT json_agg(json_build_array(
+                       r.topic, r.tenant, date_part('epoch', r.until - clock_timestamp())))
+            FROM rest r WHERE r.subscription = s.id AND r.turn >= mark.since)
+    INTO epoch, backfilling, recheck, rests FROM subscription s
+    WHERE s.id = who.subscription AND who.boot = (SELECT * FROM incarnation());
+    IF NOT FOUND OR top + 1 < mark.since THEN
         RAISE 'PostgreSQL has restarted or failed over, or the outbox was changed.' USING ERRCODE = 'AO010';
     END IF;
-    RETURN epoch;
 END $$;
 
 -- Move the bookmark on, and say which lines to serve. `stirred` means that another claim may find
@@ -84,9 +94,9 @@ DECLARE
     top bigint := last_drawn();
     own_id xid8 := pg_current_xact_id();
     seen pg_snapshot := pg_current_snapshot();
-    epoch integer := epoch_for(who, mark, top);
     moment float8 := date_part('epoch', now());
     settled integer := 0;
+    outbox record;
     news record;
     step record;
     locked tid[];
@@ -103,17 +113,16 @@ BEGIN
     IF done <> '{}' THEN
         settled := acknowledge(sub, done, ask.finished, mark.floor, mark.lowest);
     END IF;
-    news := find_lines(who, want, mark, epoch, top);
+    outbox := look_around(who, mark, top);
+    news := find_lines(who, want, mark, outbox.epoch, top);
     mark := news.mark;
 
     IF news.lines <> '{}' THEN
         step := lock_rows(who, want, news.lines);
         locked := step.locked;
         shares := step.shares;
-    END IF;
-    IF locked IS NOT NULL THEN
-        SELECT sum(q.size), bool_or(q.key_hash IS NOT NULL) INTO bytes, has_keys
-        FROM queue q WHERE q.ctid = ANY (locked);
+        bytes := step.bytes;
+        has_keys := step.has_keys;
     END IF;
     IF has_keys THEN
         step := lock_followers(who, want, locked, mark.lowest);
@@ -167,18 +176,12 @@ BEGIN
         'lines', describe_lines(who, news.lines), 'stirred', news.stirred, 'settled', settled,
         'blocked', blocked, 'oversize', oversize,
         'paces', CASE WHEN is_limited THEN coalesce(describe_clocks(who, news.lines), paces) END,
-        'rests', (SELECT json_agg(json_build_array(
-                      r.topic, r.tenant, date_part('epoch', r.until - clock_timestamp())))
-                  FROM rest r WHERE r.subscription = sub AND r.turn >= mark.since),
-        'backfilling', (SELECT b.began_at IS NOT NULL FROM backfill b WHERE b.subscription = sub),
+        'rests', outbox.rests, 'backfilling', outbox.backfilling,
         'due_in', date_part('epoch', mark.due - clock_timestamp()),
         'expires_in', date_part('epoch', mark.expiry) - moment,
         'bookmark', json_build_object(
             'top', top, 'own_id', own_id, 'snapshot', seen, 'epoch', mark.epoch, 'floor', mark.floor,
-            'lowest', mark.lowest, 'due', mark.due, 'expiry', mark.expiry,
-            'recheck', (SELECT r.turn FROM recheck r
-                        WHERE r.subscription = sub AND r.turn >= least(mark.recheck, mark.since)
-                        ORDER BY r.turn LIMIT 1)));
+            'lowest', mark.lowest, 'due', mark.due, 'expiry', mark.expiry, 'recheck', outbox.recheck));
     RETURN NEXT;
 END $$;
 
