@@ -38,7 +38,7 @@ from aioutbox._topics import DEFAULT_SUBSCRIPTION
 _MOST_PROBLEMS = 50
 _WORST_FIRST = (
     *(Reason.NO_RELAY, Reason.DOWN, Reason.FAILING, Reason.UNROUTED, Reason.FAILED),
-    *(Reason.THROTTLED, Reason.FILLING, Reason.PAUSED),
+    *(Reason.RETRYING, Reason.THROTTLED, Reason.FILLING, Reason.PAUSED),
 )
 
 
@@ -52,6 +52,7 @@ def diagnose(found: Json, schema: str) -> Stats:
         declared = [
             {"name": DEFAULT_SUBSCRIPTION, "relays": 0, "filling": False, "paused_at": None}
         ]
+    unserved = {each["name"] for each in declared if not each["relays"]}
     pauses = {decoding.pause(each["pause"]): each["waiting"] for each in found["pauses"]}
     unrouted, being_taken = _counts(totals.get(None, {})), found["being_taken"] or {}
     stats = Stats(
@@ -60,26 +61,23 @@ def diagnose(found: Json, schema: str) -> Stats:
         named=found["named"],
         unmatched=max(0, unrouted["pending"] + unrouted["failed"] - sum(being_taken.values())),
         problems=(),
-        subscriptions=tuple(
-            SubscriptionStats(**_counts(totals.get(each["name"], {})), **typed(each))
-            for each in declared
-        ),
+        subscriptions=tuple(_subscription(each, totals.get(each["name"], {})) for each in declared),
         topics=tuple(
             TopicStats(
-                **_standing(total, total["topic_trouble"]),
+                **_standing(total, total["topic_trouble"], unserved),
                 topic=total["topic"],
                 troubled_tenants=total["troubled_tenants"],
             )
             for total in level("topic")
         ),
         tenants=tuple(
-            TenantStats(**_standing(total, total["any_trouble"]), tenant=total["tenant"])
+            TenantStats(**_standing(total, total["any_trouble"], unserved), tenant=total["tenant"])
             for total in level("tenant")
         ),
         pauses=tuple(pauses),
         blocked_keys=tuple(
             sorted(
-                (_blocked_key(key) for key in found["blocked_keys"] if key),
+                (_blocked_key(key, unserved) for key in found["blocked_keys"] if key),
                 key=lambda key: (not key.needs_person, key.symptom, -key.waiting),
             )
         ),
@@ -90,6 +88,7 @@ def diagnose(found: Json, schema: str) -> Stats:
         *(causes.of_backfill(**typed(backfill)) for backfill in found["backfills"]),
         *causes.unmatched(but=being_taken),
         *(causes.of_trouble(**typed(trouble)) for trouble in found["troubles"]),
+        *(causes.of_retries(**typed(retries)) for retries in found["retrying"]),
         *causes.failed(),
         *(causes.of_pause(*pause) for pause in pauses.items()),
     ]
@@ -112,9 +111,24 @@ def _counts(total: Json) -> Json:
     return counts | {name: None if age is None else float(age) for name, age in ages.items()}
 
 
-def _standing(total: Json, trouble: Sequence[str] | None) -> Json:
-    calm = "unrouted" if total["subscription"] is None else "ok"
-    kind, since, error = trouble or (calm, None, None)
+def _subscription(declared: Json, total: Json) -> SubscriptionStats:
+    if declared["paused_at"] or not declared["relays"]:
+        condition = "paused" if declared["paused_at"] else "no relay"
+    elif total and not total["delivers"]:
+        condition = (total["topic_trouble"] or total["any_trouble"] or ["failed"])[0]
+    else:
+        condition = "filling" if declared["filling"] else "ok"
+    return SubscriptionStats(**_counts(total), **typed(declared), condition=condition)
+
+
+def _standing(total: Json, trouble: Sequence[str] | None, unserved: Container[str]) -> Json:
+    kind, since, error = trouble or ("ok", None, None)
+    if total["subscription"] is None:
+        kind = "unrouted"
+    elif not trouble and total["subscription"] in unserved:
+        kind = "no relay"
+    elif not trouble and total["failed"] and not total["delivers"]:
+        kind = "failed"
     return _counts(total) | typed(
         {
             "subscription": total["subscription"],
@@ -126,15 +140,14 @@ def _standing(total: Json, trouble: Sequence[str] | None) -> Json:
     )
 
 
-def _blocked_key(found: Json) -> BlockedKey:
+def _blocked_key(found: Json, unserved: Container[str]) -> BlockedKey:
     blocker = decoding.record_info(found["blocker"], Selection(subscription=found["subscription"]))
-    flow = decoding.flow_condition(found["flow"])
     if blocker.status is Status.FAILED:
         cause = Reason.FAILED
-    elif flow.pause or not flow.relays:
-        cause = Reason.PAUSED if flow.pause else Reason.NO_RELAY
+    elif found["paused"] or found["subscription"] in unserved:
+        cause = Reason.PAUSED if found["paused"] else Reason.NO_RELAY
     else:
-        cause = flow.trouble or Reason.RETRYING
+        cause = Reason(found["trouble"] or Reason.RETRYING)
     return BlockedKey(blocker.key or "", blocker, found["waiting"], cause)
 
 
@@ -232,6 +245,41 @@ class _Causes:
             tenants,
             since,
             error,
+        )
+
+    def of_retries(
+        self,
+        *,
+        subscription: str | None,
+        topic: str,
+        tenant: str | None,
+        count: int,
+        since: datetime,
+        error: str,
+    ) -> Problem:
+        name = self._named(subscription)
+        waiting = count + sum(
+            key.waiting
+            for key in self.stats.blocked_keys
+            if key.cause is Reason.RETRYING
+            and (key.blocker.subscription, key.blocker.topic) == (subscription, topic)
+        )
+        summary = (
+            f"{counted(count, 'record')} of {names(topic, tenant, name)} "
+            f"{'has' if count == 1 else 'have'} kept failing since {when(since, self.now)}: "
+        )
+        listing = command(self.schema, "list", status="pending", topic=topic, subscription=name)
+        return Problem(
+            Reason.RETRYING,
+            printable(summary + sentence(error)) + self._waiting(waiting),
+            f"Find what fails with {listing}, then fix the cause or skip it. Retries go on.",
+            waiting,
+            urgent=False,
+            subscription=subscription,
+            topic=topic,
+            tenant=tenant,
+            since=since,
+            error=error,
         )
 
     def failed(self) -> Iterator[Problem]:

@@ -24,7 +24,10 @@ class _Standing(_Counts):
     subscription: str | None
     """None for records that no subscription takes."""
     condition: str
-    """One of "paused", "down", "failing", "throttled", "unrouted" and "ok"."""
+    """One of "ok", "paused", "down", "failing", "throttled", "unrouted", "no relay" and "failed".
+
+    It is "failed" if a record has failed for good, and nothing was delivered since.
+    """
     paused_at: datetime | None
     since: datetime | None
     """When the condition began."""
@@ -72,6 +75,8 @@ class SubscriptionStats(_Counts):
     """How many are running."""
     filling: bool
     paused_at: datetime | None
+    condition: str
+    """As for a topic, or "filling". Trouble shows here only if nothing was delivered since."""
 
 
 @dataclass(frozen=True, slots=True)

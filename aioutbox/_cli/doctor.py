@@ -29,7 +29,7 @@ _VACUUM_GRACE = 600
 _LARGE_QUEUE_BYTES = 1_000_000_000
 _QUEUE_BYTES_PER_ROW = 1000
 _NAMED = 5
-_CHECKS = {Reason.NO_RELAY: "relays", Reason.FAILED: "failed"}
+_CHECKS = {Reason.NO_RELAY: "relays", Reason.FAILED: "failed", Reason.RETRYING: "failed"}
 _HOW_TO_END = {
     "session": "End it, if need be with pg_terminate_backend.",
     "prepared transaction": "Commit it or roll it back.",
@@ -82,7 +82,7 @@ async def _examine(database: Database, max_lag: float, max_transaction: float) -
             *_relays(relays, stats),
             _lag(stats, max_lag, schema),
             *_problems("failed", stats, "No record has failed."),
-            *_problems("topics", stats, "None is paused, failing or unrouted."),
+            *_topics(stats),
             *_retentions(history.retentions),
             *_sharing(history.shared_topics),
             _wakeups(relays, await server.goes_through_pooler(database)),
@@ -110,6 +110,20 @@ def _relays(relays: Sequence[RelayInfo], stats: Stats) -> list[Finding]:
         died = Finding("relays", "warning", detail, "Look for crashes or kills in their logs.")
         return [*(one for one in found if one.level != "ok"), died]
     return found
+
+
+def _topics(stats: Stats) -> list[Finding]:
+    found = _problems("topics", stats, "None is paused, failing or unrouted.")
+    stopped = {
+        "no relay": "Nothing takes the records of {}, because no relay runs for them.",
+        "failed": "Nothing of {} has been delivered since its last record failed.",
+    }
+    findings = [
+        Finding("topics", "warning", words.format(_some(sorted(topics))))
+        for condition, words in stopped.items()
+        if (topics := {repr(one.topic) for one in stats.topics if one.condition == condition})
+    ]
+    return [*(one for one in found if one.level != "ok"), *findings] or found
 
 
 def _lag(stats: Stats, max_lag: float, schema: str) -> Finding:

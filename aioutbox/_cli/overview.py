@@ -131,8 +131,11 @@ def _tables(backlog: Stats, relays: Sequence[RelayInfo], now: datetime) -> Itera
     named = ["subscription"] * backlog.named
     if backlog.named:
         yield table(
-            ["subscription", numbers("relays"), *map(numbers, _COUNTS)],
-            ((one.name, one.relays, *_counts(one)) for one in backlog.subscriptions),
+            ["subscription", "state", numbers("relays"), *map(numbers, _COUNTS)],
+            (
+                (one.name, state(one.condition), one.relays, *_counts(one))
+                for one in backlog.subscriptions
+            ),
         )
     if backlog.topics:
         yield table(

@@ -26,7 +26,7 @@ GAUGES = {
     "topic_lateness_seconds": GaugeSpec("The topic's longest wait that is not excused.", _BY_TOPIC),
     "topic_pending_records": GaugeSpec("The topic's records that wait.", _BY_TOPIC),
     "topic_failed_records": GaugeSpec("The topic's failed records.", _BY_TOPIC),
-    "topic_failing": GaugeSpec("1 while the topic is failing, down or unrouted.", _BY_TOPIC),
+    "topic_failing": GaugeSpec("1 while a fault stops the whole topic.", _BY_TOPIC),
     "topic_paused": GaugeSpec("1 while the topic is paused.", _BY_TOPIC),
     "topic_troubled_tenants": GaugeSpec("Tenants for whom the topic does not flow.", _BY_TOPIC),
 }
@@ -59,6 +59,6 @@ def _each(backlog: Backlog, topic_label: Callable[[str], str]) -> Iterator[tuple
         yield ("topic_lateness_seconds", *labels), one.lateness
         yield ("topic_pending_records", *labels), one.pending
         yield ("topic_failed_records", *labels), one.failed
-        yield ("topic_failing", *labels), one.condition in ("failing", "down", "unrouted")
+        yield ("topic_failing", *labels), one.condition not in ("ok", "paused", "throttled")
         yield ("topic_paused", *labels), one.condition == "paused"
         yield ("topic_troubled_tenants", *labels), one.troubled_tenants

@@ -35,8 +35,18 @@ async def test_a_missing_schema_is_trouble(bare_cli, empty_dsn):
 async def test_no_relay_and_an_old_record_are_trouble(app, cli):
     await app.write(Record("t", 0))
     await app.pool.execute("UPDATE aioutbox.queue SET ready_at = now() - interval '1 hour'")
-    assert unwell(await examine(cli)) == {"relays": "trouble", "lag": "trouble"}
-    assert unwell(await examine(cli, "--max-lag", "2h")) == {"relays": "trouble"}
+    no_relay = {"relays": "trouble", "topics": "warning"}
+    assert unwell(await examine(cli)) == no_relay | {"lag": "trouble"}
+    assert unwell(await examine(cli, "--max-lag", "2h")) == no_relay
+
+
+async def test_records_with_no_subscription_are_said_to_have_no_taker(app, cli):
+    await app.write(*numbered(16))
+    assert "Nothing takes the records of 't'" in (await examine(cli))["topics"]["detail"]
+    await app.admin.subscribe("gone", ["*"])
+    await app.admin.unsubscribe("gone")
+    await app.write(*numbered(16))
+    assert "takes the topic 't'" in (await examine(cli))["topics"]["detail"]
 
 
 async def test_a_pause_is_a_warning_and_an_outage_is_trouble(app, cli):

@@ -65,7 +65,7 @@ async def test_each_delivery_is_shown_and_changed_by_itself(app, cli):
     assert re.search(
         r"(?s)'search'.*failed.*'stream'.*delivered", (await cli("why", record.id)).out
     )
-    assert re.search(r"search +orders +ok", (await cli("stats")).out)
+    assert re.search(r"search +orders +no relay", (await cli("stats")).out)
     assert "search" in (await cli("errors")).out
     assert "search" not in (await cli("stats", "--subscription", "stream")).out
     assert "No record" in (await cli("list", "--subscription", "stream", "--status", "failed")).out

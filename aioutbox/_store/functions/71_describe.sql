@@ -23,9 +23,25 @@ RETURN EXISTS (
                         topics_in((SELECT * FROM unrouted()), state) topic
             WHERE is_being_taken(topic, sub))));
 
+-- When a flow was last delivered, if that was among the latest batches. The first record of each
+-- stands for it, and the very latest batches are read in full.
+CREATE OR REPLACE FUNCTION lately_delivered()
+RETURNS TABLE (subscription integer, topic text, tenant text, at timestamptz) LANGUAGE sql STABLE
+BEGIN ATOMIC
+    SELECT s.id, l.topic COLLATE "C", coalesce(l.tenant, '') COLLATE "C", max(d.at)
+    FROM subscription s, LATERAL (
+        WITH latest AS (SELECT at, outcome, ids FROM done WHERE subscription = s.id
+                        ORDER BY at DESC LIMIT 1000)
+        SELECT at, ids[1] AS id FROM latest WHERE outcome = 'delivered'
+        UNION
+        (SELECT at, unnest(ids) FROM latest WHERE outcome = 'delivered' LIMIT 1000)) d
+    LEFT JOIN LATERAL (SELECT topic, tenant FROM log WHERE log.id = d.id OFFSET 0) l ON true
+    GROUP BY 1, 2, 3;
+END;
+
 -- The flows that stand still, by what live relays report. One relay's word is not enough, for it
 -- may only have lost its own link: all must agree, or a record must keep failing.
-CREATE OR REPLACE FUNCTION troubled_flows()
+CREATE OR REPLACE FUNCTION reported_flows()
 RETURNS TABLE (
     subscription integer, topic text, tenant text, kind text, since timestamptz, error text
 ) LANGUAGE sql STABLE
@@ -45,6 +61,38 @@ BEGIN ATOMIC
            LIMIT 1);
 END;
 
+-- A relay's reports end with it, and the next relay may not retry a record for a minute. So the
+-- attempts stored in the `retrying` rows date each trouble, and stand in for the report meanwhile.
+CREATE OR REPLACE FUNCTION troubled_flows(retrying tid[])
+RETURNS TABLE (
+    subscription integer, topic text, tenant text, kind text, since timestamptz, error text
+) LANGUAGE sql STABLE
+BEGIN ATOMIC
+    WITH watching AS (
+        SELECT r.subscription, min(r.started_at) AS started_at FROM relay r
+        WHERE r.expires_at > now() GROUP BY 1
+    ), failing AS (
+        SELECT subscription, topic, tenant, q.first_failed_at, q.failed_at, q.last_error,
+               q.first_failed_at < coalesce(w.started_at, 'infinity') AS is_inherited,
+               -- A relay makes its report when a flow fails again after more than a second.
+               (q.attempts > 1 OR q.timeouts > 0) AND ((q.failures -> -2 ->> 'at')::timestamptz
+                   > w.started_at + interval '2 seconds') IS NOT TRUE AS awaits_report
+        FROM (SELECT * FROM queue WHERE ctid = ANY (retrying) OFFSET 0) q
+        LEFT JOIN watching w USING (subscription)
+        LEFT JOIN (SELECT * FROM lately_delivered() WHERE retrying <> '{}') d
+            USING (subscription, topic, tenant)
+        WHERE q.first_failed_at > coalesce(d.at, '-infinity')
+    )
+    SELECT subscription, topic, tenant, coalesce(r.kind, 'failing'),
+           -- If the relay saw a record fail long before its report, the flow delivered in between.
+           least(r.since, min(f.first_failed_at) FILTER (
+               WHERE f.is_inherited OR f.first_failed_at > r.since - interval '1 minute')),
+           coalesce(r.error, (array_agg(f.last_error ORDER BY f.failed_at DESC))[1])
+    FROM reported_flows() r FULL JOIN failing f USING (subscription, topic, tenant)
+    GROUP BY subscription, topic, tenant, r.kind, r.since, r.error
+    HAVING r.kind IS NOT NULL OR bool_or(f.is_inherited AND f.awaits_report);
+END;
+
 CREATE OR REPLACE FUNCTION describe_pause(p pause) RETURNS json LANGUAGE sql STABLE
 RETURN json_build_object(
     'subscription', CASE WHEN p.subscription >= 0 THEN name_of(p.subscription) END,
@@ -53,6 +101,11 @@ RETURN json_build_object(
 -- What keeps a flow from moving, as JSON.
 CREATE OR REPLACE FUNCTION flow_condition(sub integer, its_topic text, its_tenant text) RETURNS json
 LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    retrying tid[] := ARRAY(
+        SELECT r.tid FROM unnest('{due,ready}'::delivery_state[]) s,
+        LATERAL (SELECT * FROM line_rows(sub, s, its_topic, its_tenant) LIMIT 1000) r
+        WHERE r.attempts > 0);
 BEGIN
     RETURN (
         SELECT json_build_object(
@@ -64,7 +117,7 @@ BEGIN
             'rest_until', (SELECT r.until FROM rest r WHERE r.until > now()
                            AND (r.subscription, r.topic, r.tenant) = (sub, its_topic, its_tenant)),
             'trouble', t.kind, 'since', t.since, 'error', t.error)
-        FROM (SELECT) one LEFT JOIN troubled_flows() t
+        FROM (SELECT) one LEFT JOIN troubled_flows(retrying) t
           ON t.subscription = sub AND t.topic = its_topic AND t.tenant = its_tenant);
 END $$;
 

@@ -57,15 +57,16 @@ END $$;
 CREATE OR REPLACE FUNCTION sample(counted tid[], pages bigint, stride integer)
 RETURNS TABLE (
     subscription integer, topic text, tenant text, state delivery_state, claim bigint,
-    key_hash bigint, attempts integer, ready_at timestamptz, weight integer
+    key_hash bigint, attempts integer, ready_at timestamptz, failed_at timestamptz, place tid,
+    weight integer
 ) LANGUAGE sql STABLE
 BEGIN ATOMIC
     SELECT q.subscription, q.topic, q.tenant, q.state, q.claim, q.key_hash, q.attempts, q.ready_at,
-           1
+           q.failed_at, q.ctid, 1
     FROM queue q WHERE q.ctid = ANY (counted)
     UNION ALL
     SELECT q.subscription, q.topic, q.tenant, q.state, q.claim, q.key_hash, q.attempts, q.ready_at,
-           stride
+           q.failed_at, q.tid, stride
     -- A hash picks the page, so that a still backlog shows a still figure.
     FROM (SELECT run + abs(hashint8(run) % stride) AS page
           FROM generate_series(0, pages, nullif(stride, 0)) run) p,

@@ -1,14 +1,3 @@
--- When a topic was last delivered, if that was among the latest batches.
-CREATE OR REPLACE FUNCTION lately_delivered()
-RETURNS TABLE (subscription integer, topic text, at timestamptz) LANGUAGE sql STABLE
-BEGIN ATOMIC
-    SELECT d.subscription, (SELECT l.topic FROM log l WHERE l.id = d.id), max(d.at)
-    FROM subscription s, LATERAL (
-        SELECT subscription, at, outcome, ids[1] AS id FROM done WHERE subscription = s.id
-        ORDER BY at DESC LIMIT 1000) d
-    WHERE d.outcome = 'delivered' GROUP BY 1, 2;
-END;
-
 -- A blocked key's first row, and how many wait behind it, as JSON. A short line is counted, because
 -- a sample would miss it.
 CREATE OR REPLACE FUNCTION describe_blocked_key(sub integer, key bigint, estimate bigint)
@@ -22,7 +11,7 @@ BEGIN
         SELECT json_build_object(
             'subscription', name_of(sub), 'blocker', describe_records(ARRAY[q.id]) -> 0,
             'waiting', CASE WHEN line < 200 THEN line - 1 ELSE greatest(estimate, 199) END,
-            'flow', flow_condition(sub, q.topic, q.tenant))
+            'paused', EXISTS (SELECT FROM pauses_of(sub, q.topic, q.tenant)))
         FROM first_of_key(sub, key, 0) first, rows_at(ARRAY[sub], ARRAY[first]) q);
 END $$;
 
@@ -55,44 +44,52 @@ BEGIN
                    min(q.ready_at) FILTER (
                        WHERE q.state NOT IN ('behind', 'failed')
                          AND q.ready_at <= now()) AS oldest_free,
-                   -- A new relay has yet to report a tenant's dead endpoint, but its attempts tell.
+                   -- A tenant's record that is being retried is that tenant's own trouble.
                    min(q.ready_at) FILTER (
                        WHERE q.state NOT IN ('behind', 'failed') AND q.ready_at <= now()
                          AND (q.tenant = '' OR q.attempts = 0)) AS oldest_unexcused,
-                   sum(q.weight) AS count, bool_or(q.attempts > 0) AS retrying
+                   max(q.failed_at) FILTER (WHERE status = 'failed') AS failed_at,
+                   sum(q.weight) AS count,
+                   array_agg(q.place) FILTER (
+                       WHERE q.attempts > 0 AND status <> 'failed') AS retrying
             FROM (SELECT s.*, status_of(s.state, s.claim, live) AS status
                   FROM sample(counted, pages, stride) s WHERE s.subscription = ANY (subs)) q
             GROUP BY 1, 2, 3, 4
         ), troubles AS MATERIALIZED (
             SELECT t.subscription, t.topic COLLATE "C", t.tenant COLLATE "C",
                    t.kind, t.since, t.error
-            FROM troubled_flows() t
+            FROM troubled_flows(ARRAY(SELECT unnest(retrying) FROM seen)) t
             WHERE t.subscription = ANY (subs)
               AND NOT (has_pauses
                        AND EXISTS (SELECT FROM pauses_of(t.subscription, t.topic, t.tenant)))
+        ), delivered AS MATERIALIZED (
+            SELECT * FROM lately_delivered()
+        ), stricken AS (
+            -- The tenants that ran into trouble since the last delivery, in that order. They are
+            -- ranked for each topic, and with the scope '' for the whole subscription, since each
+            -- tenant may have topics of its own.
+            SELECT t.*, dense_rank() OVER (PARTITION BY subscription, scope ORDER BY began, tenant)
+            FROM (SELECT f.*, scope,
+                         min(f.since) OVER (PARTITION BY subscription, scope, tenant) AS began
+                  FROM troubles f, unnest(ARRAY[f.topic, '']) scope WHERE f.tenant <> '') t
+            LEFT JOIN (SELECT subscription, scope, max(d.at) AS at
+                       FROM delivered d, unnest(ARRAY[d.topic, '']) scope
+                       WHERE EXISTS (SELECT FROM troubles WHERE tenant <> '')
+                       GROUP BY 1, 2) d USING (subscription, scope)
+            WHERE t.began > coalesce(d.at, '-infinity')
         ), outages AS MATERIALIZED (
-            -- One tenant's trouble is its own. It is the topic's once two tenants have run into it
-            -- and nothing of the topic was delivered since.
-            SELECT t.subscription, t.topic FROM (
-                SELECT subscription, topic, (array_agg(since ORDER BY since DESC))[2] AS since,
-                       NULL::timestamptz AS delivered_at
-                FROM troubles WHERE tenant <> '' GROUP BY 1, 2
-                UNION ALL
-                SELECT d.subscription, d.topic, NULL, d.at FROM lately_delivered() d
-                WHERE (SELECT count(*) > 1 FROM troubles)) t
-            GROUP BY 1, 2 HAVING max(t.since) > coalesce(max(t.delivered_at), '-infinity')
-            UNION
-            -- The same across topics, since each tenant may have topics of its own.
-            SELECT t.subscription, t.topic FROM troubles t WHERE t.subscription IN (
-                SELECT f.subscription FROM (SELECT subscription, min(since) AS since FROM troubles
-                                            WHERE tenant <> '' GROUP BY subscription, tenant) f
-                GROUP BY 1 HAVING (array_agg(f.since ORDER BY f.since DESC))[2] > coalesce(
-                    (SELECT max(d.at) FROM lately_delivered() d
-                     WHERE d.subscription = f.subscription), '-infinity'))
+            -- One tenant's trouble is its own, and with the second it is an outage. The first
+            -- tenant is part of that only if it has the same error.
+            SELECT subscription, topic, tenant FROM (
+                SELECT *, min(error_shape(error)) FILTER (WHERE dense_rank = 2)
+                              OVER (PARTITION BY subscription, scope) AS cause
+                FROM stricken) s
+            WHERE dense_rank > 1 OR error_shape(error) = cause
         ), flows AS MATERIALIZED (
             SELECT f.*, f.kind IS NOT NULL AND (
                        f.tenant = '' OR f.kind = 'unrouted'
-                       OR (f.subscription, f.topic) IN (SELECT * FROM outages)) AS whole_topic,
+                       OR (f.subscription, f.topic, f.tenant) IN (SELECT * FROM outages)
+                   ) AS whole_topic,
                    CASE WHEN has_pauses THEN ARRAY(
                        SELECT p FROM pauses_of(f.subscription, f.topic, f.tenant) p)
                    ELSE '{}' END AS pauses
@@ -100,18 +97,20 @@ BEGIN
                          coalesce(sum(progress), 0) AS progress, coalesce(sum(failed), 0) AS failed,
                          coalesce(sum(scheduled), 0) AS scheduled, min(oldest) AS oldest,
                          min(oldest_free) AS oldest_free, min(oldest_unexcused) AS oldest_unexcused,
-                         min(kind) AS kind, min(since) AS since, min(error) AS error
+                         min(kind) AS kind, min(since) AS since, min(error) AS error,
+                         max(failed_at) AS failed_at
                   FROM (SELECT subscription, topic, tenant, pending, progress, failed, scheduled,
                                oldest, oldest_free, oldest_unexcused, NULL AS kind,
-                               NULL::timestamptz AS since, NULL AS error
+                               NULL::timestamptz AS since, NULL AS error, failed_at
                         FROM seen
                         UNION ALL
                         SELECT subscription, topic, tenant, 0, 0, 0, 0, NULL, NULL, NULL, kind,
-                               since, error
+                               since, error, NULL
                         FROM troubles
                         UNION ALL
                         -- A topic that is paused is shown though nothing waits.
-                        (SELECT s.id, p.topic, '', 0, 0, 0, 0, NULL, NULL, NULL, NULL, NULL, NULL
+                        (SELECT s.id, p.topic, '', 0, 0, 0, 0, NULL, NULL, NULL, NULL, NULL, NULL,
+                                NULL
                          FROM pause p, (SELECT id, pattern FROM subscription UNION ALL
                                         SELECT 0, NULL
                                         WHERE NOT EXISTS (SELECT FROM subscription)) s
@@ -131,6 +130,7 @@ BEGIN
                        WHEN f.kind IS NULL THEN f.oldest_unexcused END)) AS lateness,
                    count(f.kind) FILTER (WHERE f.tenant <> '') AS troubled_tenants,
                    bool_or(f.pauses <> '{}') AS has_pause,
+                   max(greatest(f.since, f.failed_at)) AS latest_fault,
                    min(ARRAY[f.kind, to_json(f.since) #>> '{}', f.error])
                        FILTER (WHERE f.kind IS NOT NULL) AS any_trouble,
                    min(ARRAY[f.kind, to_json(f.since) #>> '{}', f.error])
@@ -144,6 +144,11 @@ BEGIN
             'totals', ARRAY(
                 SELECT to_jsonb(t) || jsonb_build_object(
                     'subscription', name_of(t.sub),
+                    'delivers', CASE WHEN t.latest_fault IS NULL THEN true ELSE EXISTS (
+                        SELECT FROM delivered d
+                        WHERE d.subscription = t.sub AND d.at >= t.latest_fault
+                          AND (t.topic IS NULL OR d.topic = t.topic)
+                          AND (t.tenant IS NULL OR d.tenant = t.tenant)) END,
                     'paused_at', (SELECT min(p.paused_at) FROM pauses_of(
                         t.sub, coalesce(t.topic, ''), coalesce(t.tenant, '')) p))
                 FROM ((SELECT * FROM totals WHERE level IN ('all', 'subscription'))
@@ -183,6 +188,19 @@ BEGIN
                 GROUP BY f.subscription, f.topic, f.whole_topic
                 ORDER BY f.whole_topic DESC, min(f.kind), sum(f.pending) DESC, f.topic
                 LIMIT most_topics),
+            -- Records that keep failing, for longer than a relay takes to report a whole flow.
+            'retrying', ARRAY(
+                SELECT json_build_object(
+                    'subscription', name_of(subscription), 'topic', topic, 'count', count(*),
+                    'tenant', CASE WHEN min(tenant) = max(tenant) THEN nullif(min(tenant), '') END,
+                    'since', min(q.first_failed_at),
+                    'error', (array_agg(q.last_error ORDER BY q.first_failed_at))[1])
+                FROM (SELECT * FROM queue
+                      WHERE ctid = ANY (ARRAY(SELECT unnest(retrying) FROM seen)) OFFSET 0) q
+                JOIN flows f USING (subscription, topic, tenant)
+                WHERE f.kind IS NULL AND f.pauses = '{}'
+                  AND q.attempts > 2 AND q.failed_at > q.first_failed_at + interval '2 seconds'
+                GROUP BY subscription, topic ORDER BY min(q.first_failed_at) LIMIT most_topics),
             'pauses', ARRAY(
                 SELECT json_build_object('pause', describe_pause(w.pause),
                                          'waiting', sum(w.count)::bigint)
@@ -192,12 +210,15 @@ BEGIN
                       SELECT p, 0 FROM pause p WHERE p.subscription = ANY (subs || -1)) w
                 GROUP BY w.pause ORDER BY sum(w.count) DESC, (w.pause).paused_at LIMIT most_topics),
             'blocked_keys', ARRAY(
-                SELECT describe_blocked_key(k.subscription, k.key_hash, k.waiting)
-                FROM (SELECT s.subscription, s.key_hash, sum(s.count)::bigint - 1 AS waiting,
+                SELECT describe_blocked_key(k.subscription, k.key_hash, k.waiting)::jsonb
+                       || jsonb_build_object('trouble', k.trouble)
+                FROM (SELECT subscription, s.key_hash, sum(s.count)::bigint - 1 AS waiting,
+                             min(t.kind) FILTER (WHERE s.retrying IS NOT NULL) AS trouble,
                              row_number() OVER (PARTITION BY sum(s.failed) IS NULL
                                                 ORDER BY sum(s.count) DESC, s.key_hash) AS place
-                      FROM seen s WHERE s.key_hash IS NOT NULL GROUP BY 1, 2
-                      HAVING sum(s.failed) > 0 OR bool_or(s.retrying) AND sum(s.count) > 1) k
+                      FROM seen s LEFT JOIN troubles t USING (subscription, topic, tenant)
+                      WHERE s.key_hash IS NOT NULL GROUP BY 1, 2
+                      HAVING sum(s.failed) > 0 OR count(s.retrying) > 0 AND sum(s.count) > 1) k
                 WHERE k.place <= most_others)));
 END $$;
 

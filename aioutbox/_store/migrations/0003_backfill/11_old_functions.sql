@@ -36,6 +36,9 @@ BEGIN
         fill(integer, text, timestamptz, timestamptz, integer),
         end_fill(integer, text, timestamptz),
         fill_wanted(integer),
+        troubled_flows(),
+        sample(tid[], bigint, integer),
+        lately_delivered(),
         store_retention(text, float8);
 END $$;
 -- Both earlier versions have this one.
