@@ -15,6 +15,7 @@ from aioutbox._errors import (
     ThrottledError,
     TransientError,
 )
+from aioutbox._handlers import Handlers
 from aioutbox._ids import record_id
 from aioutbox._inbox import Inbox, SyncInbox
 from aioutbox._outbox import DEFAULT_ITERATION_RATE, Outbox
@@ -39,6 +40,7 @@ __all__ = [
     "DatabaseUnavailableError",
     "Delivery",
     "Discard",
+    "Handlers",
     "Health",
     "Inbox",
     "InvalidRecordError",

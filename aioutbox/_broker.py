@@ -203,9 +203,14 @@ def inspect_broker(broker: object) -> BrokerTraits:
     )
 
 
+def is_async_function(function: Any) -> bool:
+    """A decorator's plain wrapper round an async function counts as async too."""
+    return any(map(inspect.iscoroutinefunction, (function, inspect.unwrap(function))))
+
+
 def _check_method(owner: str, name: str, method: Any, optional: str, expected: str) -> bool:
     """Returns whether it has the optional parameter."""
-    if not any(map(inspect.iscoroutinefunction, (method, inspect.unwrap(method)))):
+    if not is_async_function(method):
         raise ConfigurationError(f"{owner}.{name} is not an async function. {expected}")
     signature = inspect.signature(method)
     takes_optional = optional in signature.parameters

@@ -2,6 +2,8 @@
 
 from datetime import timedelta
 
+from aioutbox._durations import Duration, is_duration, read_duration
+
 
 class OutboxError(Exception):
     """The base of every error that aioutbox defines."""
@@ -47,13 +49,15 @@ class TransientError(BrokerError):
     def __init__(
         self,
         message: object = "",
-        retry_after: float | timedelta | None = None,
+        retry_after: Duration | None = None,
         *,
         code: int | str | None = None,
     ) -> None:
         super().__init__(message, code=code)
         if isinstance(retry_after, timedelta):
             retry_after = retry_after.total_seconds()
+        elif isinstance(retry_after, str) and is_duration(retry_after):
+            retry_after = read_duration("retry_after", retry_after, ConfigurationError)
         try:
             self.retry_after = None if retry_after is None else float(retry_after)
         except (TypeError, ValueError):

@@ -1,7 +1,9 @@
 """`Outbox`: its options and its life cycle."""
 
+import asyncio
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
+from dataclasses import replace
 from math import inf
 from typing import ClassVar, Self
 
@@ -9,12 +11,13 @@ from aioutbox._admin import Admin
 from aioutbox._admin.gauges import backlog_event
 from aioutbox._broker import Broker, RoutingBroker, inspect_broker, is_router
 from aioutbox._errors import ConfigurationError
+from aioutbox._handlers import Handlers, context_for_handlers
 from aioutbox._options import DEFAULT_SCHEMA, Duration, count, flag, rate, seconds
 from aioutbox._relay.membership import Membership
 from aioutbox._relay.pruner import Pruner
 from aioutbox._relay.relay import Relay
 from aioutbox._relay.reporter import Logger, Reporter
-from aioutbox._relay.service import Health, Service
+from aioutbox._relay.service import Health, NewRelay, Service
 from aioutbox._relay.settings import Settings
 from aioutbox._relay.startup import patiently, prepare_schema
 from aioutbox._retry import RetryPolicy
@@ -36,13 +39,13 @@ class Outbox:
     seconds, a `timedelta` or text such as "7d".
 
     Args:
-        broker: Where records go. It is an adapter, a `Router`, or any other `Broker`.
+        broker: Where records go. It is `Handlers`, an adapter, a `Router`, or any other `Broker`.
         database: An `asyncpg.Pool`, which is borrowed and never closed, or a PostgreSQL URL.
         subscription: The reader of the outbox that this relay serves. Relays of one subscription
             share its records. Two subscriptions each get their own copy.
         topics: Patterns such as `["orders.*"]`. A start adds them to the subscription, and this
-            relay publishes no other topics. Left out, the stored patterns apply, and a new
-            subscription takes every topic.
+            relay publishes no other topics. Left out, they are the patterns of `Handlers`. For any
+            other broker the stored patterns then apply, and a new subscription takes every topic.
         iteration_rate: The longest that the relay goes without looking for records. Commits and due
             retries wake it sooner.
         publish_timeout: How long one call of the broker may take before its records are retried.
@@ -148,6 +151,8 @@ class Outbox:
         self._logger = logger or logging.getLogger("aioutbox")
         self._hooks = _checked_hooks(hooks)
         self._service: Service | None = None
+        self._first_errors: dict[Service, Exception | None] = {}
+        """Each drain that is under way, and the first error that a publish raised meanwhile."""
         self.writer = Writer(schema=schema, hooks=self._hooks)
         self.admin = Admin(Database(source, schema))
 
@@ -169,7 +174,7 @@ class Outbox:
         Call it as a deploy's first step, so that no writer starts before its subscriptions exist.
         """
         database, reporter = self._database, self._new_reporter()
-        membership = Membership(self._settings, database, reporter, self._is_application)
+        membership = Membership(self._settings_at_start(), database, reporter, self._is_application)
         with database.source.kept_open():
             await self._prepare_schema(reporter)
             await patiently(membership.store)
@@ -192,7 +197,7 @@ class Outbox:
     async def stop(self) -> None:
         """Let started publishes finish for up to `stop_timeout`, and hand back the rest."""
         if self._service is not None:
-            await self._service.stop(self._settings.stop_timeout)
+            await self._service.stop()
 
     async def run(self) -> None:
         """Run until cancelled or stopped, then stop gracefully. It raises if it is unsubscribed."""
@@ -201,34 +206,74 @@ class Outbox:
             await self._service.wait_until_ended()
             self._service.result()
 
-    async def drain(self) -> int:
+    async def drain(self, timeout: Duration | None = None, raise_errors: bool = False) -> int:
         """Try once each record that is due now, and return how many were delivered.
 
         It needs no `start()`. If the outbox is running, it also waits for what the relay holds.
+        With `timeout` it returns within that time, and leaves what is not done for the next run.
+        With `raise_errors` it stores every outcome, and then raises the first error that a publish
+        raised meanwhile. A `Discard` is not an error.
         """
+        limit = None if timeout is None else seconds("timeout", timeout)
+        flag("raise_errors", raise_errors)
         drain = self._new_service(self._draining_relay)
+        self._first_errors[drain] = None
         try:
-            await drain.wait_until_ended()
+            if limit is None:
+                await drain.wait_until_ended()
+            else:
+                await drain.end_within(limit)
+        except asyncio.CancelledError:
+            await drain.stop()
+            raise
         finally:
-            await drain.stop(self._settings.stop_timeout)
-        return drain.result()
+            error = self._first_errors.pop(drain)
+        delivered = drain.result()
+        if raise_errors and error is not None:
+            raise error
+        return delivered
 
     def health(self) -> Health:
         """The relay's state as it last saw it. No I/O."""
         return self._service.health() if self._service else Health(False, "not started")
 
+    def _settings_at_start(self) -> Settings:
+        """Handlers may be registered after the constructor, so their topics are read only now."""
+        settings, broker = self._settings, self._settings.broker
+        if not isinstance(broker, Handlers):
+            return settings
+        if not broker.topics:
+            raise ConfigurationError(
+                "The Handlers has no handler. Register one with @handlers.on(topic), and import "
+                "the module that does so before the outbox starts."
+            )
+        if settings.topics is not None:
+            return settings
+        topics = topic_patterns(broker.topics)
+        return replace(settings, topics=topics, needs_own_subscription="*" not in topics)
+
+    def _note_error(self, error: Exception) -> None:
+        for drain, earlier in self._first_errors.items():
+            if earlier is None:
+                self._first_errors[drain] = error
+
     def _new_reporter(self) -> Reporter:
         return Reporter(
-            self._logger, self._hooks, debug=self._debug, subscription=self.subscription
+            self._logger,
+            self._hooks,
+            self._note_error,
+            debug=self._debug,
+            subscription=self.subscription,
         )
 
-    def _new_service(self, new_relay: Callable[[Reporter, Pruner], Relay]) -> Service:
+    def _new_service(self, new_relay: NewRelay) -> Service:
         return Service(
-            self._settings,
+            self._settings_at_start(),
             self._database,
             self._new_reporter(),
             new_relay,
             self._prepare_schema,
+            context_for_handlers(self._hooks),
             is_application=self._is_application,
         )
 
@@ -239,10 +284,10 @@ class Outbox:
     async def _check_database(self) -> None:
         """A subclass raises here to refuse a start, before anything is claimed."""
 
-    def _relay(self, reporter: Reporter, pruner: Pruner) -> Relay:
+    def _relay(self, settings: Settings, reporter: Reporter, pruner: Pruner) -> Relay:
         wanted = any(getattr(hook, "wants_backlog", False) is True for hook in self._hooks)
         return Relay(
-            self._settings,
+            settings,
             self._database,
             reporter,
             pruner,
@@ -250,10 +295,8 @@ class Outbox:
             read_backlog=self._read_backlog if wanted else None,
         )
 
-    def _draining_relay(self, reporter: Reporter, pruner: Pruner) -> Relay:
-        return Relay(
-            self._settings, self._database, reporter, pruner, drain=self._wait_for_running_relay
-        )
+    def _draining_relay(self, settings: Settings, reporter: Reporter, pruner: Pruner) -> Relay:
+        return Relay(settings, self._database, reporter, pruner, drain=self._wait_for_running_relay)
 
     async def _wait_for_running_relay(self, last_seq: int, since: float) -> bool:
         running = self._service.relay if self._service else None

@@ -17,6 +17,10 @@ _QUOTED_VALUE = re.compile(r"(?<=['\"])[^'\"]{4,}(?=['\"])|\d{4,}")
 _SEARCHED_BYTES = 64 * 1024
 
 
+class QuotesNoPayload:
+    """Marks an error whose text is ours. The names of a payload's fields may stay in it."""
+
+
 def printable(text: str) -> str:
     """Spell out control characters, so that text can forge no log line or terminal escape."""
     if text.isprintable():
@@ -56,6 +60,8 @@ def describe(error: BaseException, *payloads: bytes) -> str:
     except Exception:
         text = ""
     text = without_credentials(text[: 8 * _MAX_LENGTH])[:_MAX_LENGTH]
+    if isinstance(error, QuotesNoPayload):
+        payloads = ()
     # One search serves all that are long enough to be quoted in part.
     long = [payload[:_SEARCHED_BYTES] for payload in payloads if len(payload) > 4 * _QUOTE_LENGTH]
     short = {payload for payload in payloads if len(payload) <= 4 * _QUOTE_LENGTH}

@@ -2,9 +2,12 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Set
-from typing import Protocol, TypeAlias
+from fnmatch import translate
+from typing import Generic, Protocol, TypeAlias, TypeVar
 
 from aioutbox._errors import ConfigurationError
+
+T = TypeVar("T")
 
 DEFAULT_SUBSCRIPTION = "default"
 _MOST_PATTERNS = 1000
@@ -13,6 +16,26 @@ _LONGEST_PATTERN = 255
 # A run of stars, a set, or one character. A set's first "]" is a member, and an open one is text.
 _PART = re.compile(r"\*+|\[(!?+)(\]?+[^\]]*+)\]|.", re.DOTALL)
 _MEMBER = re.compile(r"(.)(?:-(.))?", re.DOTALL)
+
+
+class TopicTable(Generic[T]):
+    """Finds a topic's entry. A topic named exactly wins, then the first pattern that matches."""
+
+    def __init__(self) -> None:
+        self.by_pattern: dict[str, T] = {}
+        self._expressions: list[tuple[re.Pattern[str], T]] = []
+
+    def add(self, pattern: str, entry: T) -> None:
+        self.by_pattern[pattern] = entry
+        self._expressions.append((re.compile(translate(pattern)), entry))
+
+    def match(self, topic: str) -> T | None:
+        if topic in self.by_pattern:
+            return self.by_pattern[topic]
+        for expression, entry in self._expressions:
+            if expression.match(topic):
+                return entry
+        return None
 
 
 class _SequenceOfText(Protocol):

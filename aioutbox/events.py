@@ -1,6 +1,7 @@
 """The typed events that `hooks` receive. None holds a payload or a credential."""
 
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Protocol, TypeAlias, runtime_checkable
 
@@ -27,6 +28,13 @@ class HeaderSource(Protocol):
     def write_headers(self) -> Mapping[str, str]:
         """Return the headers to add. It is called in the writer's own task or thread."""
         ...
+
+
+@runtime_checkable
+class HandlerWrapper(Protocol):
+    """A hook that also surrounds each call of a handler, such as with a span of the trace."""
+
+    def around_handler(self, topic: str, record: Delivery, /) -> AbstractContextManager[object]: ...
 
 
 @dataclass(frozen=True, slots=True)

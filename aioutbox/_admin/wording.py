@@ -12,7 +12,7 @@ from aioutbox._redact import printable
 
 START_A_RELAY = "Start the application's Outbox, or `aioutbox run module:factory`."
 _BY_ITSELF = "Delivery resumes by itself."
-_REPAIR = f"Repair the broker or the destination. {_BY_ITSELF}"
+_REPAIR = f"Fix what the error names: the handler, the broker or the destination. {_BY_ITSELF}"
 REMEDIES = {
     Reason.DOWN: _REPAIR,
     Reason.FAILING: _REPAIR,

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from datetime import datetime
 from typing import Annotated, Any, NamedTuple
+from uuid import UUID
 
 import typer
 
@@ -17,7 +18,7 @@ from aioutbox._cli import output
 from aioutbox._cli.options import Target, YesOption, option
 from aioutbox._options import seconds
 from aioutbox._store.admin import AdminStore, Verb
-from aioutbox.admin import Admin
+from aioutbox.admin import Admin, Reason
 
 
 class _Words(NamedTuple):
@@ -43,6 +44,7 @@ VERBS: dict[Verb, _Words] = {
         "Failed records hold their keys until they are requeued or skipped",
     ),
 }
+_MOST_EXPLAINED = 100
 _SKIPPED_TERMS = {
     "only": "only the skipped ones",
     "include": "the skipped ones too",
@@ -100,6 +102,8 @@ def status_command(verb: Verb) -> Callable[..., None]:
                 f"no longer {selection.status}, or with nothing to {verb}."
             )
         if records < len(named):
+            if verb == "requeue":
+                asyncio.run(_name_scheduled(admin, named, selection.subscription))
             output.complain(
                 f"{len(named) - records:,} of {len(named):,} did not change: unknown, "
                 f"{'left out by the filters, ' * bool(filters)}under a lease, "
@@ -110,6 +114,13 @@ def status_command(verb: Verb) -> Callable[..., None]:
 
     change.__doc__ = VERBS[verb].help
     return change
+
+
+async def _name_scheduled(admin: Admin, ids: set[UUID], subscription: str | None) -> None:
+    for id in sorted(ids)[:_MOST_EXPLAINED]:
+        why = await admin.why(id, subscription=subscription)
+        if why.reason is Reason.SCHEDULED:
+            output.complain(f"{id}: {why.summary} A requeue never sends a record before its time.")
 
 
 async def _why_none(admin: Admin, filters: dict[str, Any]) -> str:

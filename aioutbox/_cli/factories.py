@@ -5,7 +5,6 @@ import os
 import pkgutil
 import re
 import sys
-import traceback
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import (
     AbstractAsyncContextManager,
@@ -17,6 +16,7 @@ from typing import Any
 
 from aioutbox import Broker, ConfigurationError, Outbox, OutboxError
 from aioutbox._errors import first_leaf
+from aioutbox._places import place_of
 from aioutbox._redact import describe
 from aioutbox.brokers import broker_from_url
 
@@ -98,13 +98,4 @@ def _blaming(
         raise
     except Exception as error:
         cause = first_leaf(error)
-        raise kind(f"{what}: {describe(cause)}{_place(cause)}. {advice}") from error
-
-
-def _place(error: BaseException) -> str:
-    """The last line of the application's own code that `error` passed through."""
-    libraries = (os.path.dirname(os.__file__), os.path.dirname(os.path.dirname(__file__)), "<")
-    for frame in reversed(traceback.extract_tb(error.__traceback__)):
-        if not frame.filename.startswith(libraries) and "-packages" not in frame.filename:
-            return f" ({frame.filename}, line {frame.lineno})"
-    return ""
+        raise kind(f"{what}: {describe(cause)}{place_of(cause)}. {advice}") from error

@@ -20,9 +20,6 @@ from aioutbox.events import (
     TopicUp,
 )
 
-# Earlier retries are routine.
-_FIRST_LOGGED_ATTEMPT = 4
-
 
 def announce(batch: Batch, settled: Settled, reporter: Reporter) -> None:
     if batch.calls:
@@ -32,7 +29,7 @@ def announce(batch: Batch, settled: Settled, reporter: Reporter) -> None:
             _failed(failure, reporter)
     for (row, _, reason, code, _), started, ended in batch.discards:
         about = UUID(bytes=row.id), row.topic, reason
-        reporter.warn_now_and_then("Record %s of topic %r was discarded: %s", *about)
+        reporter.warn_now_and_then("discarded", "Record %s of topic %r was discarded: %s", *about)
         reporter.emit(Discarded(_attempt(row, started, ended), reason or "", code))
     if batch.dropped:
         expired = (one.row for one in batch.dropped if one.outcome == "expired")
@@ -75,14 +72,16 @@ def _delivered(batch: Batch, reporter: Reporter) -> None:
 def _failed(failure: FailedPublish, reporter: Reporter) -> None:
     back = failure.returned
     row, error, number = back.row, back.error or "", back.row.attempts + 1
-    about = UUID(bytes=row.id), row.topic, number, error
+    # The stored text may already end with the place.
+    about = UUID(bytes=row.id), row.topic, number, error.removesuffix(failure.place) + failure.place
     retrying = "Record %s of topic %r will be retried after attempt %d: %s"
     if back.state == "failed":
         reporter.log(logging.ERROR, "Record %s of topic %r failed at attempt %d: %s", *about)
-    elif number >= _FIRST_LOGGED_ATTEMPT and not failure.was_probe:
-        reporter.warn_now_and_then(retrying, *about)
-    else:
+    elif failure.was_probe:
         reporter.debug(retrying, *about)
+    else:
+        kind = failure.error_type, failure.place or row.topic
+        reporter.warn_now_and_then(kind, retrying, *about)
     if reporter.hooks:
         attempt = _attempt(row, failure.started, failure.ended)
         reporter.emit(
@@ -104,4 +103,6 @@ def _noted(note: FlowNote, reporter: Reporter) -> None:
     elif note.kind == "unrouted":
         reporter.log(logging.WARNING, "%s waits for a relay with a route to it", flow)
     elif note.rest:
-        reporter.warn_now_and_then("%s is throttled for %g s: %s", flow, note.rest, note.error)
+        reporter.warn_now_and_then(
+            "throttled", "%s is throttled for %g s: %s", flow, note.rest, note.error
+        )

@@ -67,6 +67,7 @@ class Membership:
         wanted = {
             "name": settings.subscription,
             "patterns": topics and for_postgresql(topics),
+            "needs_own": settings.needs_own_subscription,
             "give_up_after": settings.give_up_after,
             "routed": is_router(settings.broker),
             # As text, since JSON has no infinity.

@@ -95,6 +95,8 @@ class Publisher:
                 if self._closed:
                     return
                 worker.call = None
+                if results is not None:
+                    self._report_errors(results)
                 now = monotonic() if self._slice_end else self._now()
                 scheduler.finished(call, results, now)
                 self._exhausted = False
@@ -183,6 +185,11 @@ class Publisher:
         results = iter((live.rows and await self._publish(worker, live)) or ())
         return [_EXPIRED if late else next(results, None) for late in expired]
 
+    def _report_errors(self, results: Sequence[Exception | None]) -> None:
+        for error in results:
+            if error is not None and not isinstance(error, Discard | NotSentError | ExpiredError):
+                self._reporter.publish_failed(error)
+
     def _now(self) -> float:
         """Opens a slice if none is open."""
         now = monotonic()
@@ -238,12 +245,18 @@ def _are_outcomes(results: object, count: int) -> bool:
 
 
 def _as_error(raised: BaseException | None, timeout: asyncio.Timeout, call: Call) -> Exception:
+    error: Exception
     if timeout.expired():
+        raised = raised and (raised.__cause__ or raised)
         # An adapter names the cause in a note on the cancellation, as that passes through it.
-        notes = getattr(raised and raised.__cause__, "__notes__", ())
-        return PublishTimeoutError(
+        notes = getattr(raised, "__notes__", ())
+        error = PublishTimeoutError(
             " ".join([f"The broker did not acknowledge within {call.timeout:g} s.", *notes])
         )
-    if isinstance(raised, Exception):
+    elif isinstance(raised, Exception):
         return raised
-    return TransientError(f"The broker raised {type(raised).__name__}.")
+    else:
+        error = TransientError(f"The broker raised {type(raised).__name__}.")
+    # It shows where the call was waiting. Our own frame is left out, since it holds the error.
+    frames = raised and raised.__traceback__
+    return error.with_traceback(frames.tb_next if frames else None)

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
+from math import inf
 from time import monotonic
 from typing import Any
 
@@ -83,6 +84,7 @@ class Relay:
         """The time of each settle, and its lowest seq."""
         self._group = anyio.create_task_group()
         self._stopping = asyncio.Event()
+        self._stop_timeout = settings.stop_timeout
         self._progress = Signal()
 
         claimant = Claimant(settings.rate_limit, settings.tenant_rate_limit, RATE_BURST, GRACE)
@@ -126,7 +128,9 @@ class Relay:
     def stopping(self) -> bool:
         return self._stopping.is_set()
 
-    def stop(self) -> None:
+    def stop(self, stop_timeout: float = inf) -> None:
+        """Started publishes get this long to finish, or the settings' time if that is less."""
+        self._stop_timeout = min(self._stop_timeout, stop_timeout)
         self._stopping.set()
 
     async def finish_current_claims(self, last_seq: int, since: float) -> bool:
@@ -228,10 +232,10 @@ class Relay:
 
     async def _wind_down(self) -> None:
         scheduler = self._scheduler
-        deadline = monotonic() + self._settings.stop_timeout + _LAST_SETTLE_SECONDS
+        deadline = monotonic() + self._stop_timeout + _LAST_SETTLE_SECONDS
         scheduler.void_claims(monotonic())
         self._pacing.finish()
-        await self._progress.wait_until(lambda: not scheduler.calls, self._settings.stop_timeout)
+        await self._progress.wait_until(lambda: not scheduler.calls, self._stop_timeout)
         self._publisher.close()
         self._pacing.wake()
         await self._progress.wait_until(lambda: not scheduler.is_claiming, _LAST_SETTLE_SECONDS)

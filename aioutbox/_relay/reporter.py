@@ -4,7 +4,7 @@ import asyncio
 import inspect
 import logging
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from time import monotonic
@@ -25,6 +25,7 @@ _EVENT_BYTES = 4096
 # health for this long, and its repeats are not logged meanwhile.
 _MISHAP_SECONDS = 60.0
 _QUIET_SECONDS = 10.0
+_MOST_KINDS = 10
 
 
 class Reporter:
@@ -32,11 +33,14 @@ class Reporter:
         self,
         logger: Logger,
         hooks: Sequence[Hook],
+        publish_failed: Callable[[Exception], None],
         *,
         debug: bool,
         subscription: str = DEFAULT_SUBSCRIPTION,
     ) -> None:
         self.hooks = hooks
+        self.publish_failed = publish_failed
+        """Is given each error that a publish raises, as it was raised."""
         self.debugging = debug
         self.troubles: dict[str, str] = {}
         """The parts of the relay whose last step failed, and why."""
@@ -45,7 +49,7 @@ class Reporter:
         """Sees each failure of a part first. If it ends the relay, it reports that itself."""
         self._logger = logger
         self._subscription = None if subscription == DEFAULT_SUBSCRIPTION else subscription
-        self._quiet_until = 0.0
+        self._warned_at: dict[Hashable, float] = {}
         self._mishaps: dict[str, tuple[float, str]] = {}
         self._awaited: deque[tuple[Awaitable[object], int]] = deque()
         self._awaited_bytes = 0
@@ -60,12 +64,14 @@ class Reporter:
         except Exception as error:
             self._mishaps["the logger"] = (monotonic(), describe(error))
 
-    def warn_now_and_then(self, message: str, *args: object) -> None:
-        """For what may happen to thousands of records at once."""
-        if monotonic() < self._quiet_until:
+    def warn_now_and_then(self, kind: Hashable, message: str, *args: object) -> None:
+        """For what may happen to thousands of records at once. The first of a kind is logged."""
+        now = monotonic()
+        recent = {each: at for each, at in self._warned_at.items() if at > now - _QUIET_SECONDS}
+        if kind in recent or len(recent) >= _MOST_KINDS:
             self.debug(message, *args)
         else:
-            self._quiet_until = monotonic() + _QUIET_SECONDS
+            self._warned_at = recent | {kind: now}
             self.log(logging.WARNING, message, *args)
 
     def debug(self, message: str, *args: object) -> None:
@@ -84,7 +90,9 @@ class Reporter:
                 self.mishap("a hook", describe(error))
 
     def expired(self, event: Expired) -> None:
-        self.warn_now_and_then("%d records of topic %r expired unsent", event.count, event.topic)
+        self.warn_now_and_then(
+            "expired", "%d records of topic %r expired unsent", event.count, event.topic
+        )
         self.emit(event)
 
     @contextmanager

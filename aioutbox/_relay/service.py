@@ -6,10 +6,12 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from contextvars import Context
 from dataclasses import dataclass
+from time import monotonic
+from typing import TypeAlias
 
 import anyio
 
-from aioutbox._errors import first_leaf
+from aioutbox._errors import DatabaseUnavailableError, first_leaf
 from aioutbox._redact import describe
 from aioutbox._relay.membership import Membership
 from aioutbox._relay.pruner import Pruner
@@ -18,6 +20,8 @@ from aioutbox._relay.reporter import Reporter
 from aioutbox._relay.settings import Settings
 from aioutbox._relay.startup import patiently
 from aioutbox._store.database import Database
+
+NewRelay: TypeAlias = Callable[[Settings, Reporter, Pruner], Relay]
 
 _RESTART_DELAY = 0.2
 # Without these parts nothing is delivered.
@@ -43,13 +47,16 @@ class Service:
         settings: Settings,
         database: Database,
         reporter: Reporter,
-        new_relay: Callable[[Reporter, Pruner], Relay],
+        new_relay: NewRelay,
         prepare_schema: Callable[[Reporter], Awaitable[None]],
+        context: Context,
         *,
         is_application: bool,
     ) -> None:
+        """`context` is not the caller's, or every publish would join the caller's trace."""
         self.relay: Relay | None = None
         self.stopping = False
+        self._settings = settings
         self._database = database
         self._reporter = reporter
         self._pruner = Pruner(settings, database, reporter, is_application)
@@ -59,8 +66,7 @@ class Service:
         self._prepare_schema = prepare_schema
         self._delivered = 0
         self._started = asyncio.Event()
-        # A context of its own, or every publish would join the trace of whoever started it.
-        self._task = asyncio.create_task(self._run(), name="aioutbox", context=Context())
+        self._task = asyncio.create_task(self._run(), name="aioutbox", context=context)
         self._task.add_done_callback(lambda _: self._started.set())
 
     @property
@@ -71,9 +77,9 @@ class Service:
         """How many records it delivered, or the error that ended it."""
         if self._membership.removal:
             raise self._membership.removal
-        if not self._task.cancelled():
+        if self.ended and not self._task.cancelled():
             self._task.result()
-        return self._delivered
+        return self._delivered + (self.relay.delivered if self.relay else 0)
 
     async def wait_until_started(self) -> None:
         await self._started.wait()
@@ -83,15 +89,40 @@ class Service:
     async def wait_until_ended(self) -> None:
         await asyncio.wait([self._task])
 
-    async def stop(self, stop_timeout: float) -> None:
+    async def end_within(self, seconds: float) -> None:
+        """Let it run for as long as leaves time for its stop, and cut that short if need be."""
+        deadline = monotonic() + seconds
+        for_settling = min(seconds / 5, STOP_OVERHEAD)
+        for_publishes = min(seconds / 5, self._settings.stop_timeout)
+
+        async def ends_with(time_left: float) -> bool:
+            await asyncio.wait([self._task], timeout=deadline - time_left - monotonic())
+            return self.ended
+
+        if await ends_with(for_publishes + for_settling):
+            return
+        had_started = self._started.is_set()
+        self._begin_stop(for_publishes)
+        if not await ends_with(for_settling / 3):
+            self._task.cancel()
+            self._reporter.log(
+                logging.WARNING,
+                "The drain's timeout cut its stop short. Any records that it still held wait until "
+                "its lease ends, and may repeat",
+            )
+            await ends_with(for_settling / 6)
+        if not had_started:
+            raise DatabaseUnavailableError(
+                f"The drain could not begin within its timeout of {seconds:g} s, because "
+                "PostgreSQL had not answered. Check that it is reachable, or allow more time."
+            )
+
+    async def stop(self) -> None:
         """The stop goes on in the relay's task even if the caller is cancelled."""
-        self.stopping = True
+        stop_timeout = self._settings.stop_timeout
+        self._begin_stop(stop_timeout)
         if self.ended:
             return  # Its event loop may be closed, and then the task cannot be awaited.
-        if self.relay is not None:
-            self.relay.stop()
-        elif not self._started.is_set():
-            self._task.cancel()
         if asyncio.current_task() is self._reporter.hook_task:
             return  # The stop waits for the hook that asked for it.
         with anyio.CancelScope(shield=True):
@@ -113,11 +144,18 @@ class Service:
             notes.append(broker_trouble)
         return Health(not any(part in troubles for part in _VITAL_PARTS), "; ".join(notes) or None)
 
+    def _begin_stop(self, stop_timeout: float) -> None:
+        self.stopping = True
+        if self.relay is not None:
+            self.relay.stop(stop_timeout)
+        elif not self._started.is_set():
+            self._task.cancel()
+
     async def _run(self) -> None:
         with self._database.source.kept_open():
             await self._prepare_database()
             while not self.stopping:
-                relay = self.relay = self._new_relay(self._reporter, self._pruner)
+                relay = self.relay = self._new_relay(self._settings, self._reporter, self._pruner)
                 self._started.set()
                 crash = "one of its tasks was cancelled"
                 try:

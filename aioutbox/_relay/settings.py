@@ -32,6 +32,8 @@ class Settings:
     subscription: str = DEFAULT_SUBSCRIPTION
     topics: tuple[str, ...] | None = None
     """None is all that the subscription has."""
+    needs_own_subscription: bool = False
+    """`topics` are all that the broker can take, so one that takes every topic is refused."""
     give_up_after: float | None = None
     tenant_rate_limit: float | None = None
 

@@ -1,14 +1,13 @@
 """Picks a broker by topic."""
 
-import re
 from collections.abc import Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
-from fnmatch import translate
 from typing import Self
 
 from aioutbox import Broker, ConfigurationError, Delivery, NoRouteError
 from aioutbox._broker import inspect_broker, is_router
 from aioutbox._loops import PerLoop
+from aioutbox._topics import TopicTable
 
 
 class Router:
@@ -30,8 +29,9 @@ class Router:
             raise ConfigurationError(
                 'Router needs topic patterns and their brokers, as in Router({"orders.*": broker}).'
             )
-        self._routes = dict(routes)
-        self._patterns = [(re.compile(translate(key)), broker) for key, broker in routes.items()]
+        self._routes: TopicTable[Broker] = TopicTable()
+        for pattern, broker in routes.items():
+            self._routes.add(pattern, broker)
         self._traits = {id(broker): inspect_broker(broker) for broker in routes.values()}
         self._entered: PerLoop[AsyncExitStack] = PerLoop(AsyncExitStack)
 
@@ -46,7 +46,8 @@ class Router:
 
     async def __aenter__(self) -> Self:
         async with AsyncExitStack() as stack:
-            for broker in {id(broker): broker for broker in self._routes.values()}.values():
+            brokers = self._routes.by_pattern.values()
+            for broker in {id(broker): broker for broker in brokers}.values():
                 if isinstance(broker, AbstractAsyncContextManager):
                     await stack.enter_async_context(broker)
             self._entered.get().push_async_exit(stack.pop_all())
@@ -56,12 +57,9 @@ class Router:
         await self._entered.get().aclose()
 
     def _match(self, topic: str) -> Broker:
-        if topic in self._routes:
-            return self._routes[topic]
-        for pattern, broker in self._patterns:
-            if pattern.match(topic):
-                return broker
+        if (broker := self._routes.match(topic)) is not None:
+            return broker
         raise NoRouteError(
             f"This relay has no route for the topic {topic!r}. Add one to its Router, which has: "
-            f"{', '.join(self._routes)}."
+            f"{', '.join(self._routes.by_pattern)}."
         )

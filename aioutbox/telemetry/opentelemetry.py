@@ -1,10 +1,10 @@
 """One trace from the request, through the outbox, to the consumer."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import TypeAlias
 
-from aioutbox import events
+from aioutbox import Delivery, Discard, events
 from aioutbox._extras import needs_extra
 from aioutbox._topics import DEFAULT_SUBSCRIPTION
 
@@ -51,26 +51,45 @@ class OpenTelemetryHook:
             case events.Retrying() | events.Failed() | events.Discarded():
                 self._add_send_span(event.attempt, event)
 
-    @contextmanager
-    def process(self, topic: str, headers: _Headers) -> Iterator[trace.Span]:
+    def process(self, topic: str, headers: _Headers) -> AbstractContextManager[trace.Span]:
         """For a consumer: continue the writer's trace, in a span round the work on one message.
 
         `headers` is a mapping or pairs, with text or bytes values, as the broker's client has them.
         """
         carrier = _carrier(headers)
+        return self._processing(topic, carrier, carrier.get("aioutbox-id"), quotes_errors=True)
+
+    def around_handler(self, topic: str, record: Delivery) -> AbstractContextManager[trace.Span]:
+        """`Handlers` calls this, so that the writer's trace continues in each handler."""
+        # A handler's error may quote the payload. The send span has its text without the payload.
+        return self._processing(
+            topic, _carrier(record.headers), str(record.id), quotes_errors=False
+        )
+
+    @contextmanager
+    def _processing(
+        self, topic: str, carrier: Mapping[str, str], id: str | None, *, quotes_errors: bool
+    ) -> Iterator[trace.Span]:
         written_in = self._written_in(carrier)
-        attributes = self._attributes("process", topic, carrier.get("aioutbox-id"))
+        attributes = self._attributes("process", topic, id)
         # A span that the consumer already has open stays reachable, although it is not the parent.
         links = _links(written_in, context.get_current())
         token = context.attach(written_in)
         try:
             with self._tracer.start_as_current_span(
-                f"process {topic}", kind=trace.SpanKind.CONSUMER, attributes=attributes, links=links
+                f"process {topic}",
+                kind=trace.SpanKind.CONSUMER,
+                attributes=attributes,
+                links=links,
+                record_exception=quotes_errors,
+                set_status_on_exception=quotes_errors,
             ) as span:
                 try:
                     yield span
                 except Exception as error:
-                    span.set_attribute("error.type", type(error).__name__)
+                    if not isinstance(error, Discard):
+                        span.set_attribute("error.type", type(error).__name__)
+                        span.set_status(trace.StatusCode.ERROR)
                     raise
         finally:
             context.detach(token)

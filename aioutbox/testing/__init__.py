@@ -4,7 +4,7 @@ from aioutbox._public import claim_exports
 from aioutbox.testing._binaries import PostgresLaunchError
 from aioutbox.testing._broker import MemoryBroker, Message
 from aioutbox.testing._postgres import ThrowawayPostgres
-from aioutbox.testing._stored import WrittenRecord, clear, written
+from aioutbox.testing._stored import WrittenRecord, advance, clear, written
 
 __all__ = [
     "MemoryBroker",
@@ -12,6 +12,7 @@ __all__ = [
     "PostgresLaunchError",
     "ThrowawayPostgres",
     "WrittenRecord",
+    "advance",
     "clear",
     "written",
 ]

@@ -1,4 +1,4 @@
-"""Reads and empties the outbox on the test's own connection, whichever its driver."""
+"""Reads, empties and ages the outbox on the test's own connection, whichever its driver."""
 
 import json
 import re
@@ -11,7 +11,7 @@ from uuid import UUID
 from aioutbox._drivers.base import Arguments, Statement
 from aioutbox._drivers.dispatch import is_async, run, run_async
 from aioutbox._drivers.shapes import AsyncConnectionLike, SyncConnectionLike
-from aioutbox._options import DEFAULT_SCHEMA, flag, quoted_schema
+from aioutbox._options import DEFAULT_SCHEMA, Duration, flag, quoted_schema, seconds
 from aioutbox._store.migrate import TABLES
 from aioutbox._store.sql import template
 
@@ -64,9 +64,32 @@ def clear(conn: SyncConnectionLike, *, schema: str = ...) -> None: ...  # type: 
 def clear(conn: AsyncConnectionLike, *, schema: str = ...) -> Awaitable[None]: ...
 def clear(conn: object, *, schema: str = DEFAULT_SCHEMA) -> object:
     """Delete every record, pause and inbox id. Await it if `conn` is async. It never commits."""
+    return _with_tables_locked(conn, schema, template("clear"))
+
+
+@overload
+def advance(  # type: ignore[overload-overlap]
+    conn: SyncConnectionLike, duration: Duration, *, schema: str = ...
+) -> None: ...
+@overload
+def advance(
+    conn: AsyncConnectionLike, duration: Duration, *, schema: str = ...
+) -> Awaitable[None]: ...
+def advance(conn: object, duration: Duration, *, schema: str = DEFAULT_SCHEMA) -> object:
+    """Bring due times, expiries and throttles nearer, as if `duration` had passed.
+
+    No time moves to before now. Await it if `conn` is async. It never commits, and a running relay
+    looks again after the commit. `schema` names the outbox.
+    """
+    steps = template("advance").format(seconds=seconds("duration", duration, allow_zero=True))
+    return _with_tables_locked(conn, schema, steps)
+
+
+def _with_tables_locked(conn: object, schema: str, steps: str) -> object:
     quoted_schema(schema)
     tables = ", ".join(f"'{name}'" for name in sorted(_OWN_TABLES - _KEPT_TABLES))
-    sql = template("clear").format(schema_hex=schema.encode().hex(), tables=tables)
+    block = template("with_tables_locked")
+    sql = block.format(schema_hex=schema.encode().hex(), tables=tables, steps=steps)
     statement = Statement(schema, sql, sql, needs_transaction=False, has_result=False)
     return _call(conn, statement, (), lambda _: None)
 

@@ -271,3 +271,11 @@ async def test_show_masks_credentials_in_headers_except_for_scripts(app, cli):
     assert "tenant: acme" in shown
     assert "hunter2" not in shown
     assert (await cli("show", record.id, "--json")).json()["headers"] == headers
+
+
+async def test_a_requeue_of_a_scheduled_record_says_that_it_is_scheduled(app, cli):
+    await app.outbox().prepare()
+    (record,) = await app.write(Record("t", 1, deliver_at="1d"))
+    result = await cli("requeue", record.id)
+    assert result.code == 1
+    assert f"{record.id}: It is scheduled for" in result.err

@@ -50,7 +50,9 @@ async def test_an_outage_fails_nothing_and_only_probes_are_sent(app, caplog):
     await app.events.delivered(len(records), within=90)
     app.broker.assert_each_once_in_key_order(records)
     assert app.events.of(Failed) == []
-    assert [line.split(" is ")[1][:4] for line in caplog.messages] == ["down", "back"]
+    first, *changes = caplog.messages
+    assert "after attempt 1" in first
+    assert [line.split(" is ")[1][:4] for line in changes] == ["down", "back"]
 
 
 async def test_many_dead_topics_get_only_probes_and_all_come_back(app):

@@ -21,7 +21,7 @@ async def test_the_end_of_the_retries_fails_the_record(app):
     await app.start(retry=RetryPolicy(immediate_retries=1, backoff_retries=2, delay=0.01))
     await app.events.seen(Failed)
     stored = await app.admin.get(record.id)
-    assert (stored.status, stored.attempts, stored.last_error) == (
+    assert (stored.status, stored.attempts, stored.last_error.partition(" (")[0]) == (
         Status.FAILED,
         4,
         "OSError: down",

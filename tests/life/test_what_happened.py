@@ -14,6 +14,7 @@ from aioutbox import (
     ThrottledError,
     TransientError,
 )
+from aioutbox._places import place_of
 from aioutbox.admin import Outcome
 from aioutbox.events import Discarded, Expired, Failed, Retrying
 from tests.life.steps import cancel, emptied, replace
@@ -43,7 +44,7 @@ async def test_it_lists_failures_throttles_and_the_ending(app):
     app.broker.script = answering(
         TransientError("Not now.", code=500),
         ThrottledError("Less.", 0.01, code="SlowDown"),
-        OSError("No route to host"),
+        unexpected := OSError("No route to host"),
     )
     (record,) = await app.write(Record("t", 0))
     assert await story(app, record) == []
@@ -52,7 +53,7 @@ async def test_it_lists_failures_throttles_and_the_ending(app):
     assert await story(app, record, "subscription", "outcome", "code", "error") == [
         ("default", "failed", 500, "TransientError: Not now."),
         ("default", "throttled", "SlowDown", "ThrottledError: Less."),
-        ("default", "failed", None, "OSError: No route to host"),
+        ("default", "failed", None, f"OSError: No route to host{place_of(unexpected)}"),
         ("default", "delivered", None, None),
     ]
     assert (await app.admin.get(record.id)).history[-1].outcome is Outcome.DELIVERED

@@ -1,3 +1,4 @@
+import asyncio
 import time
 from datetime import UTC, datetime
 from uuid import uuid4
@@ -9,7 +10,16 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from opentelemetry.trace import SpanKind, StatusCode
 
-from aioutbox import Delivery, Discard, Outbox, PermanentError, Record, RetryPolicy, events
+from aioutbox import (
+    Delivery,
+    Discard,
+    Handlers,
+    Outbox,
+    PermanentError,
+    Record,
+    RetryPolicy,
+    events,
+)
 from aioutbox.telemetry.opentelemetry import OpenTelemetryHook
 from aioutbox.testing import MemoryBroker
 
@@ -167,3 +177,39 @@ def test_baggage_leaves_the_process_only_through_a_propagator_that_was_named(hoo
     with hook.process("t", headers):
         assert baggage.get_baggage("tenant") == "acme"
     assert baggage.get_baggage("tenant") is None
+
+
+async def test_a_trace_continues_from_the_write_into_the_handler(
+    outbox_pool, hook, tracer, exporter
+):
+    handlers = Handlers()
+
+    @handlers.on("t")
+    async def handle(card: str):
+        with tracer.start_as_current_span("mail"):
+            await asyncio.sleep(0)
+        raise Discard("unwanted") if card == "none" else KeyError(card)
+
+    outbox = Outbox(handlers, outbox_pool, hooks=[hook])
+    records = [Record("t", "4111-1111"), Record("t", "none")]
+    for record in records:
+        with tracer.start_as_current_span("request"):
+            async with outbox_pool.acquire() as conn, conn.transaction():
+                await outbox.writer.write(conn, record)
+    await outbox.drain()
+    processed = {
+        span.attributes["messaging.message.id"]: span for span in spans(exporter, "process t")
+    }
+    failed, discarded = (processed[str(record.id)] for record in records)
+    assert [failed.parent.span_id, discarded.parent.span_id] == [
+        span.context.span_id for span in spans(exporter, "request")
+    ]
+    assert {span.parent.span_id for span in spans(exporter, "mail")} == {
+        failed.context.span_id,
+        discarded.context.span_id,
+    }
+    assert (failed.status.status_code, discarded.status.status_code) == (
+        StatusCode.ERROR,
+        StatusCode.UNSET,
+    )
+    assert not any("4111-1111" in span.to_json() for span in exporter.get_finished_spans())

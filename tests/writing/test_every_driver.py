@@ -11,7 +11,7 @@ import pytest
 from psycopg import sql
 
 from aioutbox import NoTransactionError, Record, migration_sql
-from aioutbox.testing import clear, written
+from aioutbox.testing import advance, clear, written
 from tests.writing.drivers import DRIVERS, open_driver, result_of
 
 # Each of these characters means something to SQL or to some driver's placeholders.
@@ -118,6 +118,17 @@ async def test_clear_empties_the_outbox(connect, observer, autocommit):
             assert await topics_written(driver, committed=True) == ["t"]
             await result_of(clear(driver.conn, schema=SCHEMA))
         assert queued(observer) == []
+
+
+@pytest.mark.parametrize("autocommit", [False, True])
+async def test_advance_moves_times_with_the_commit(connect, observer, autocommit):
+    observer.execute("SELECT write('t', 'x', deliver_at => now() + interval '1 day')")
+    async with connect(autocommit=autocommit) as driver:
+        async with nullcontext() if autocommit else driver.transaction():
+            await result_of(advance(driver.conn, "1d", schema=SCHEMA))
+            await driver.execute("INSERT INTO orders VALUES (1)")
+            assert queued(observer, "due <= now()") == [(autocommit,)]
+        assert queued(observer, "due <= now()") == [(True,)]
 
 
 async def test_autocommit_is_refused(connect, observer):

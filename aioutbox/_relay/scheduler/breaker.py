@@ -115,6 +115,10 @@ class Breaker:
         wait = min(max((now - self._failing_since) / 4, _SHORTEST_PROBE_WAIT), longest)
         self.rest_until = max(self._throttled_until, now + wait)
 
+    def shorten_throttle(self, until: float) -> None:
+        self._throttled_until = min(self._throttled_until, until)
+        self.probe_at_once()
+
     def probe_at_once(self) -> None:
         self.rest_until = self._throttled_until
 

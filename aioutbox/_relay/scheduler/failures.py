@@ -4,7 +4,16 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
-from aioutbox._errors import BrokerError, Discard, NoRouteError, ThrottledError, TransientError
+from aioutbox._errors import (
+    BrokerError,
+    Discard,
+    NoRouteError,
+    OutboxError,
+    ThrottledError,
+    TransientError,
+    first_leaf,
+)
+from aioutbox._places import place_of
 from aioutbox._redact import describe, printable
 from aioutbox._relay.scheduler.breaker import JUST_NOW
 from aioutbox._relay.scheduler.flow import Call
@@ -99,7 +108,9 @@ class Fates:
         self._ledger.give_back(back)
         if back.charged or back.state == "failed":
             kind = type(error).__name__
-            batch.failures.append(FailedPublish(back, kind, call.started, now, call.is_probe))
+            batch.failures.append(
+                FailedPublish(back, kind, call.started, now, call.is_probe, place_of(error))
+            )
         return True
 
     def _return_of(self, call: Call, row: Row, failure: Failure, now: float) -> Returned:
@@ -141,11 +152,16 @@ def _code_of(error: Exception) -> int | str | None:
 
 def _texts(rows: list[Row], results: Sequence[Exception | None]) -> dict[int, str]:
     """By each error's id. Records that fail in the same words may have each other's quoted."""
-    errors = {id(error): error for error in results if error is not None}
+    errors = {id(error): first_leaf(error) for error in results if error is not None}
     words = {each: describe(error) for each, error in errors.items()}
     payloads: defaultdict[str | None, list[bytes]] = defaultdict(list)
     for row, error in zip(rows, results, strict=True):
         payloads[words.get(id(error))].append(row.payload or b"")
     alike = {words[each]: error for each, error in errors.items()}
     safe = {said: describe(error, *payloads[said]) for said, error in alike.items()}
-    return {each: safe[said] for each, said in words.items()}
+    return {each: safe[said] + _place_of_surprise(errors[each]) for each, said in words.items()}
+
+
+def _place_of_surprise(error: BaseException) -> str:
+    """Our own errors are raised on purpose, and their messages say enough."""
+    return "" if isinstance(error, OutboxError) else place_of(error)

@@ -33,6 +33,8 @@ class FailedPublish(NamedTuple):
     started: float
     ended: float
     was_probe: bool
+    place: str
+    """Where the application's code raised the error, as `place_of` spells it."""
 
 
 @dataclass(slots=True)

@@ -186,8 +186,13 @@ class Scheduler:
             if line.first is not None:
                 changed[flow := flows.by_name[line.topic, line.tenant]] = None
                 del flow.cursors[line.state]
+        unstored = {(note.topic, note.tenant) for note in self._ledger.open.notes if note.rest}
         for topic, tenant, seconds in answer.rests:
             changed[flow := flows.get(topic, tenant)] = None
+            # The stored rest may have been shortened. It holds, unless we know of a newer throttle.
+            if (topic, tenant) not in unstored:
+                flow.breaker.shorten_throttle(now + seconds)
+                flow.paced_until = -inf
             self._lessons.told_to_rest(flow, seconds, now)
         changed |= self._move_cursors(answer.lines)
         for flow in changed:

@@ -87,7 +87,7 @@ BEGIN
     SELECT *, make_interval(secs => w.give_up_after) AS patience INTO me
     FROM json_to_record(wanted::json) w(
         name text, patterns jsonb, give_up_after float8, routed boolean, retention float8,
-        is_application boolean);
+        is_application boolean, needs_own boolean);
     IF NOT EXISTS (SELECT FROM subscription s WHERE s.name = me.name) THEN
         others := (SELECT string_agg(s.name, ', ' ORDER BY s.name) FROM subscription s);
         IF others IS NOT NULL AND NOT me.is_application THEN
@@ -98,6 +98,12 @@ BEGIN
         PERFORM create_subscription(me.name, me.patterns);
     END IF;
     SELECT * INTO its FROM subscription s WHERE s.name = me.name;
+    IF me.needs_own AND its.topics IS NULL THEN
+        RAISE 'The subscription % takes every topic, but the handlers do not, so the other topics '
+            'would wait for ever. Give the handlers their own, as in Outbox(handlers, pool, '
+            'subscription="handlers"). If they are to be the only reader of this one, first set its '
+            'topics with admin.subscribe().', quote_literal(me.name) USING ERRCODE = 'AO012';
+    END IF;
 
     IF me.is_application AND its.topics IS NOT NULL AND me.patterns - its.topics <> '{}' THEN
         added := topics_and_pattern(me.patterns - its.topics);

@@ -14,7 +14,8 @@ WHERE ($1::boolean OR CASE WHEN l.created_at >= now() AND later.distance < 21474
   AND NOT EXISTS (SELECT FROM {schema}.done d WHERE d.block = {schema}.block_of(l.seq)
                   AND d.outcome = 'cancelled' AND l.seq = ANY (d.seqs))
 
--- name: clear
+-- name: with_tables_locked
+-- Runs {steps} in the outbox's schema, while no relay can change {tables}.
 -- A block takes no parameters, so the schema's name comes in hexadecimal, which needs no quoting.
 -- A relay locks the tables in its own order. To wait for one while holding another would be a
 -- deadlock, so each wait is brief, and if one fails all are let go.
@@ -23,8 +24,8 @@ DECLARE
     home regnamespace := quote_ident(convert_from(decode('{schema_hex}', 'hex'), 'UTF8'));
     tables regclass[] := ARRAY(SELECT home || '.' || unnest(ARRAY[{tables}]));
     usual_wait text := current_setting('lock_timeout');
+    usual_path text := current_setting('search_path');
     give_up_at timestamptz := clock_timestamp() + interval '5 s';
-    emptied regclass;
 BEGIN
     SET LOCAL lock_timeout = '50ms';
     LOOP
@@ -33,13 +34,46 @@ BEGIN
             EXIT;
         EXCEPTION WHEN lock_not_available OR deadlock_detected THEN
             IF clock_timestamp() > give_up_at THEN
-                RAISE lock_not_available USING MESSAGE = 'The outbox was not cleared, because '
+                RAISE lock_not_available USING MESSAGE = 'The outbox was left as it is, because '
                     'another transaction has changed it and is still open. End that one first.';
             END IF;
         END;
     END LOOP;
+    PERFORM set_config('search_path', home || ', pg_temp', true);
+    {steps}
+    PERFORM set_config('lock_timeout', usual_wait, true), set_config('search_path', usual_path, true);
+END $$
+
+-- name: clear
+DECLARE
+    emptied regclass;
+BEGIN
     FOREACH emptied IN ARRAY tables LOOP
         EXECUTE 'DELETE FROM ' || emptied;
     END LOOP;
-    PERFORM set_config('lock_timeout', usual_wait, true);
-END $$
+END;
+
+-- name: advance
+DECLARE
+    span interval := make_interval(secs => {seconds});
+    present timestamptz := clock_timestamp();
+BEGIN
+    UPDATE log SET deliver_at = greatest(present, deliver_at - span) WHERE deliver_at > present;
+    UPDATE log SET expires_at = greatest(present, expires_at - span) WHERE expires_at > present;
+    UPDATE queue SET due = greatest(present, due - span) WHERE due > present;
+    UPDATE queue SET ready_at = greatest(present, ready_at - span) WHERE ready_at > present;
+    UPDATE queue SET expires_at = greatest(present, expires_at - span) WHERE expires_at > present;
+    -- A relay also counts down waits in its memory. It learns of a changed rest by its new turn,
+    -- and a rest that has ended tells it not to wait for a flow's next probe or rate limit.
+    UPDATE rest SET until = greatest(present, until - span),
+                    turn = CASE WHEN topic <> '' THEN next_seq() END
+    WHERE until > present;
+    INSERT INTO rest (subscription, topic, tenant, until, turn)
+    SELECT f.*, present, next_seq() FROM (
+        SELECT DISTINCT subscription, topic, tenant FROM queue
+        WHERE subscription IN (SELECT id FROM subscription)) f
+    ON CONFLICT (subscription, topic, tenant) DO UPDATE SET turn = excluded.turn;
+    -- Relays forget the next due time and expiry that they had noted.
+    UPDATE subscription SET epoch = epoch + 1;
+    PERFORM wake();
+END;
