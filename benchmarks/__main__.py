@@ -25,6 +25,7 @@ _MODULES = {
     "pace": ("slow_tail", "slow_always", "throttled", "rate_limit"),
     "faults": ("bad_link", "poison", "frozen", "subtransactions"),
     "conditions": ("backlog", "memory", "snapshot", "relays", "event_loop", "network", "hooks"),
+    "handlers": ("handlers",),
     "subscriptions": ("dead_subscription", "fan_out", "customers"),
     "brokers": ("nats", "redis", "rabbitmq", "kafka", "webhook", "aws"),
     "life": ("life", "life_to_brokers"),

@@ -41,6 +41,8 @@ class Workload:
     deliver_at: timedelta | None = None
     expires_at: datetime | None = None
     first: int = 1
+    as_json: bool = False
+    """Its payloads are small orders of the same size, with the label as two fields."""
 
     @property
     def numbers(self) -> range:
@@ -61,12 +63,17 @@ class Workload:
             topic,
             f"{self.tenant}-{number % self.tenants}" if self.tenants else None,
             f"{self.topic}-{key}" if key else None,
-            make_payload(number, key, self.payload_bytes),
+            (make_order if self.as_json else make_payload)(number, key, self.payload_bytes),
         )
 
 
 def make_payload(number: int, key: int = 0, size: int = PAYLOAD_BYTES) -> bytes:
     return LABEL.pack(number, key) + _FILLER[: size - LABEL.size]
+
+
+def make_order(number: int, key: int, size: int) -> bytes:
+    fields = b'{"number":%d,"key":%d,"email":"ann@example.com","paid":true,"note":"' % (number, key)
+    return fields.ljust(size - 2, b"x") + b'"}'
 
 
 class WrongResultError(Exception):
