@@ -2,7 +2,7 @@
 
 import asyncio
 
-from aioutbox import Discard, NoRouteError, PermanentError, ThrottledError, TransientError
+from aioutbox import Discard, Handlers, NoRouteError, PermanentError, ThrottledError, TransientError
 from aioutbox.brokers import Router
 from tests.system.history import Answer, Publish, timed
 
@@ -24,7 +24,9 @@ class Destination:
         self.history = history
         self.subscription = subscription
         self.rng = rng
-        self.kind = rng.choice([OneAtATime, Batches, OrderedBatches, OrderedBatches, routed])
+        self.kind = rng.choice(
+            [OneAtATime, Batches, OrderedBatches, OrderedBatches, routed, handled]
+        )
         self.faults = rng.sample(FAULTS, rng.choice([0, 1, 3, len(FAULTS)]))
         self.fault_rate = rng.choice([0.03, 0.15])
         self.latency = rng.choice([0, 0.003, 0.03])
@@ -135,3 +137,15 @@ class OrderedBatches(Batches):
 def routed(destination):
     kinds = {"a.*": OrderedBatches, "b.x": Batches, "*": OneAtATime}
     return Router({pattern: kind(destination) for pattern, kind in kinds.items()})
+
+
+def handled(destination, patterns=None):
+    """An `Outbox` takes its topics from `Handlers`. Behind a `Router` it does not."""
+    one = OneAtATime(destination)
+    handlers = Handlers(timeout=one.publish_timeout, max_concurrency=one.max_concurrency)
+
+    @handlers.on(*patterns or ["*"])
+    async def handle(text: str, topic, record):
+        await one.publish(topic, text.encode(), record=record)
+
+    return handlers if patterns else Router({"*": handlers})

@@ -8,7 +8,7 @@ from itertools import count
 from uuid import UUID
 
 from aioutbox import Admin, Outbox, RetryPolicy
-from tests.system.brokers import Destination
+from tests.system.brokers import Destination, handled
 from tests.system.history import HOUR, Change, History, Subscription, timed
 
 TOPICS = ["a.x", "a.y", "b.x", "c"]
@@ -34,9 +34,13 @@ class Reader:
         self.lock = asyncio.Lock()
         """The checks need to know in which order one subscription's topics changed."""
 
-    def outbox(self, rng, topics, stop_timeout=10):
+    def outbox(self, rng, topics, stop_timeout=10, lease=15):
+        if self.destination.kind is handled:
+            broker, topics = handled(self.destination, topics), None
+        else:
+            broker = self.destination.kind(self.destination)
         return Outbox(
-            self.destination.kind(self.destination),
+            broker,
             self.world.relay_pool,
             subscription=self.name,
             topics=topics,
@@ -49,6 +53,7 @@ class Reader:
             rate_limit=rng.choice([None, None, None, 1000]),
             listen=rng.random() < 0.8,
             stop_timeout=stop_timeout,
+            lease=lease,
             logger=logging.getLogger("aioutbox.system"),
         )
 

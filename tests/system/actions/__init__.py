@@ -27,6 +27,7 @@ SOMETIMES = {
     subscribing.stop_abruptly: 2,
     subscribing.cut_connections: 2,
     subscribing.drain: 1,
+    subscribing.drain_briefly: 1,
     subscribing.widen: 2,
     subscribing.set_topics: 1,
     subscribing.give_history: 2,

@@ -5,6 +5,7 @@ from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from time import monotonic
 
+from aioutbox import DatabaseUnavailableError
 from tests.system.history import HOUR, Span, timed
 from tests.system.world import some_patterns
 
@@ -74,6 +75,16 @@ async def drain(world, rng):
     async with world.some_reader(rng) as reader:
         if reader:
             await reader.outbox(rng, None).drain()
+
+
+async def drain_briefly(world, rng):
+    """Its time may run out during a publish, or before it has begun."""
+    async with world.some_reader(rng) as reader:
+        if reader:
+            reader.subscription.faults.append(span := Span())
+            with suppress(DatabaseUnavailableError):
+                await reader.outbox(rng, None, lease=3).drain(timeout=rng.choice([0.1, 0.5]))
+            span.ended = monotonic()
 
 
 async def widen(world, rng):
