@@ -12,6 +12,7 @@ from aioutbox.brokers._settings import split_url
 
 # Options whose property is not simply their name with dots for underscores.
 _PROPERTIES = {
+    "log_level": "log_level",
     "max_batch_size": "batch.size",
     "max_request_size": "message.max.bytes",
     "metadata_max_age_ms": "topic.metadata.refresh.interval.ms",
@@ -38,6 +39,8 @@ _DEFAULTS = {
     "batch.size": 256 * 1024,
     # The relay makes the batches.
     "linger.ms": 0,
+    # At its usual level it logs a refused login 20 times a second. `last_error` has the same words.
+    "log_level": 2,
     "logger": logging.getLogger("aioutbox.kafka"),
     "message.max.bytes": 1024 * 1024,
     "partitioner": "murmur2_random",
@@ -60,6 +63,7 @@ _FIXED = {
     # only a timeout. The relay makes the further attempts.
     "retries": 1,
 }
+_PROTOCOLS = ("PLAINTEXT", "SSL", "SASL_PLAINTEXT", "SASL_SSL")
 _REMEDIES = {
     "bootstrap.servers": "Name the servers in the URL.",
     "message.timeout.ms": "Set ack_timeout instead.",
@@ -122,6 +126,8 @@ def _security(chosen: dict[str, Any], uses_tls: bool) -> dict[str, Any]:
     of_tls, of_login = ([name for name in chosen if name.startswith(p)] for p in ("ssl.", "sasl."))
     implied = ("SASL_" if of_login else "") + ("SSL" if uses_tls else "PLAINTEXT")
     protocol = str(chosen.get("security.protocol", implied)).upper()
+    if protocol not in _PROTOCOLS:
+        raise ConfigurationError(f"security_protocol must be one of: {', '.join(_PROTOCOLS)}.")
     # librdkafka would ignore these, and send the password and the records in plain text.
     if of_tls and "SSL" not in protocol:
         raise ConfigurationError(f"{of_tls[0]} needs TLS. Begin the URL with kafka+ssl://.")

@@ -9,7 +9,6 @@ import contextlib
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from time import monotonic
 from typing import Any, TypeAlias
 
@@ -19,8 +18,9 @@ from confluent_kafka import KafkaError, KafkaException, Producer, ThrottleEvent
 from aioutbox import PermanentError, ThrottledError, TransientError
 from aioutbox.brokers._adapter import Outcome, too_large
 
+Headers: TypeAlias = dict[str, str | bytes | None]
 # Key, value and headers.
-Message: TypeAlias = tuple[str | None, bytes | None, list[tuple[str, str | bytes | None]]]
+Message: TypeAlias = tuple[str | None, bytes | None, Headers]
 
 _SHORTEST_PAUSE = 0.001
 # This is shorter than librdkafka's wait before a retry, so an abandoned message is purged first.
@@ -57,13 +57,30 @@ class _Round:
     send_again: list[int] = field(default_factory=list)
 
 
+# The round, a position in it, the partition and the error.
+_Failure: TypeAlias = tuple[_Round, int, int | None, KafkaError]
+
+
+@dataclass(slots=True)
+class _Report:
+    """A message's callback. A `partial` would give the garbage collector thrice the objects."""
+
+    sent: _Round
+    position: int
+    failures: list[_Failure]
+
+    def __call__(self, error: KafkaError | None, message: confluent_kafka.Message) -> None:
+        self.sent.unreported -= 1
+        if error is not None:
+            self.failures.append((self.sent, self.position, message.partition(), error))
+
+
 class Session:
     def __init__(self) -> None:
         self.ended: str | None = None
         self._is_new = True
         self._abandoned: set[_Round] = set()
-        # What the current poll has found: a round, a position in it, the partition and the error.
-        self._failures: list[tuple[_Round, int, int | None, KafkaError]] = []
+        self._failures: list[_Failure] = []  # Those that the current poll has found.
         self._resending: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._throttled_until = 0.0
         self._connection_error: tuple[float, str] | None = None
@@ -120,7 +137,7 @@ class Session:
         try:
             for position in positions:
                 key, value, headers = messages[position]
-                report = partial(self._on_report, sent, position)
+                report = _Report(sent, position, self._failures)
                 try:
                     self._producer.produce(topic, value, key, callback=report, headers=headers)
                 except KafkaException as refusal:
@@ -169,7 +186,8 @@ class Session:
             self._producer.poll(0)
         except Exception as fatal:
             self._end(f"The producer failed, and will be replaced: {fatal}")
-        failures, self._failures = self._failures, []
+        failures = self._failures.copy()
+        self._failures.clear()
         # One poll reports a batch whole, so a message that failed alone was alone in its batch.
         failed = Counter((sent.topic, partition) for sent, _, partition, _ in failures)
         for sent, position, partition, error in failures:
@@ -181,13 +199,6 @@ class Session:
                 sent.send_again.append(position)
             else:
                 sent.errors[position] = self._refusal(sent.topic, partition, error)
-
-    def _on_report(
-        self, sent: _Round, position: int, error: KafkaError | None, report: confluent_kafka.Message
-    ) -> None:
-        sent.unreported -= 1
-        if error is not None:
-            self._failures.append((sent, position, report.partition(), error))
 
     def _on_error(self, error: KafkaError) -> None:
         # That all brokers are down follows the error that says why.

@@ -12,7 +12,7 @@ from aioutbox.brokers._adapter import DEFAULT_ACK_TIMEOUT, Adapter, Outcome
 
 with needs_extra("kafka"):
     from aioutbox.brokers._kafka_options import read_options
-    from aioutbox.brokers._kafka_session import Message, Session
+    from aioutbox.brokers._kafka_session import Headers, Message, Session
 
 __all__ = ["TOMBSTONE", "KafkaBroker"]
 
@@ -55,14 +55,11 @@ class KafkaBroker(Adapter[Session, Message]):
         return [PermanentError(why) for _ in records]
 
     def _encode(self, topic: str, payload: bytes, record: Delivery) -> Message:
-        headers: list[tuple[str, str | bytes | None]] = [
-            (_headers.ID, str(record.id)),
-            (_headers.CONTENT_TYPE, record.content_type),
-        ]
+        headers: Headers = {_headers.ID: str(record.id), _headers.CONTENT_TYPE: record.content_type}
         if record.tenant is not None:
-            headers.append((_headers.TENANT, record.tenant))
+            headers[_headers.TENANT] = record.tenant
         if record.headers:
-            headers += _headers.user_headers(record.headers, _RESERVED).items()
+            headers.update(_headers.user_headers(record.headers, _RESERVED))
         if record.content_type.lower() != TOMBSTONE:
             return record.key, payload, headers
         if record.key is None or payload:

@@ -225,6 +225,7 @@ async def test_settings_come_from_the_url_by_either_name(rig):
     ("options", "advice"),
     [
         ({"compression_type": "zip"}, "compression"),
+        ({"security_protocol": "tls"}, "SASL_SSL"),
         ({"max_batch_size": 0}, "batch.size"),
         ({"sasl_pasword": "hunter2"}, "sasl.pasword"),
         ({"transactional_id": "t"}, "transactional_id"),

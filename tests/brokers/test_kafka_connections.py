@@ -159,12 +159,13 @@ async def test_no_request_is_larger_than_a_service_takes(unrouted_rig):
     assert await rig.consumer.count(rig.topic) == 1000
 
 
-async def test_a_wrong_password_is_named_and_never_quoted(rig, front, caplog):
+async def test_a_wrong_password_is_named_but_not_quoted_and_floods_no_log(rig, front, caplog):
     front.login = "app", "secret"
     async with KafkaBroker(f"kafka://app:hunter2@{front.address}", ack_timeout=1) as broker:
         with pytest.raises(TransientError, match="Invalid username or password") as caught:
             await broker.publish(rig.topic, b"1", record=delivery())
-    assert "hunter2" not in f"{caught.value} {caplog.text}"
+    assert "hunter2" not in str(caught.value)
+    assert not caplog.records
 
 
 async def test_the_relays_own_timeout_is_told_the_cause(rig, front):
