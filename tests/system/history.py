@@ -121,6 +121,8 @@ class Subscription:
     removed: bool = False
     faults: list[Span] = field(default_factory=list)
     """Whatever may make a relay lose an answer, so that the records that it held repeat."""
+    abrupt_stops: list[Span] = field(default_factory=list)
+    """A publish that is still running at one of these may repeat. One that has ended may not."""
 
     def terms(self, topic):
         """Each stretch for which it took the topic, as the spans that began and ended it."""

@@ -117,6 +117,12 @@ def send_twice(story):
     story.publish(story.publish(story.write()))
 
 
+def send_again_after_a_stop(story):
+    record = story.publish(story.write())
+    story.mail.abrupt_stops.append(story.span())
+    story.publish(record)
+
+
 def replay_unasked(story):
     story.publish(story.publish(story.write()), replay=1)
 
@@ -152,6 +158,7 @@ FOUND_BY = {
     send_expired: sending.only_in_its_time,
     send_paused: sending.not_while_paused,
     send_twice: sending.no_repeat_without_a_fault,
+    send_again_after_a_stop: sending.no_repeat_without_a_fault,
     replay_unasked: sending.no_replay_unasked,
     overtake: order.keys_keep_their_order,
     forget_id: memory.ids_are_remembered,

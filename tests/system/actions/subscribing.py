@@ -58,7 +58,7 @@ async def stop_abruptly(world, rng):
         if reader:
             async with reader.outbox(rng, None, stop_timeout=0):
                 await asyncio.sleep(rng.uniform(0, 0.2))
-                reader.subscription.faults.append(stop := Span())
+                reader.subscription.abrupt_stops.append(stop := Span())
             stop.ended = monotonic()
 
 

@@ -100,13 +100,20 @@ def no_repeat_without_a_fault(history):
     answered = {}
     for publish, write in sent(history):
         delivery = (publish.subscription, write, publish.record.replay)
-        if (earlier := answered.pop(delivery, None)) and not any(
-            earlier.span.began < fault.ended and fault.began < publish.span.began
-            for fault in publish.subscription.faults
-        ):
+        if (earlier := answered.pop(delivery, None)) and not _may_be_lost(earlier, publish):
             yield f"{publish.subscription.name} got {write} again after a final answer."
         if publish.is_final and not publish.is_ambiguous:
             answered[delivery] = publish
+
+
+def _may_be_lost(answered, repeat):
+    span, subscription = answered.span, answered.subscription
+    return any(
+        span.began < fault.ended and fault.began < repeat.span.began
+        for fault in subscription.faults
+    ) or any(
+        span.began < stop.ended and stop.began < span.ended for stop in subscription.abrupt_stops
+    )
 
 
 def no_replay_unasked(history):
