@@ -77,6 +77,25 @@ def test_tenants_share_equally_however_many_topics_each_has(concurrency):
     assert len(by_topic) == 20
 
 
+@pytest.mark.parametrize("size", [100, 2**20])
+@pytest.mark.parametrize("quiet_for", [0, 1])
+@pytest.mark.parametrize("concurrency", [64, 512])
+def test_a_topic_that_hangs_does_not_stop_its_tenants_other_topics(concurrency, quiet_for, size):
+    hanging = set()
+    world = World(lambda relay, topic, record: HANGS if topic in hanging else (0.01, None))
+    world.start(concurrency=concurrency, publish_timeout=60)
+    world.write(2000, "mail", "acme")
+    world.write(1, "orders", "acme")
+    world.run(0.2 + quiet_for)
+    hanging.add("mail")
+    world.write(2000, "mail", "acme", size=size)
+    world.run(0.1)
+    orders = world.stream(20, 2, topic="orders", tenant="acme")
+    world.run(3)
+    assert arrived(orders) == orders
+    assert percentile(orders, 1) < 0.5
+
+
 def test_a_slow_key_does_not_delay_the_other_keys_of_its_flow():
     world = World(takes(0.02))
     world.start()

@@ -56,9 +56,9 @@ class Link:
         return min([slots.free(standing) for slots in self._slots])
 
     def admits(self, flow: "Flow") -> bool:
-        """Whether the flow's party may have another call in flight."""
+        """Whether the flow may have another call in flight."""
         for slots in self._slots:
-            if not slots.admits(flow.party, flow.lane.standing):
+            if not slots.admits(flow.party, flow, flow.lane.standing):
                 return False
         most = self.broker.max_per_tenant
         return most is None or self._calls_by_tenant[flow.tenant] < most
@@ -66,7 +66,7 @@ class Link:
     def occupy(self, call: "Call", count: int) -> None:
         """1 when the call starts, and -1 when it ends."""
         for slots in self._slots:
-            slots.add(call.flow.party, call.standing, count)
+            slots.add(call.flow.party, call.flow, call.standing, count)
         if self.broker.max_per_tenant and (tenant := call.flow.tenant):
             self._calls_by_tenant[tenant] += count
             if not self._calls_by_tenant[tenant]:

@@ -99,9 +99,9 @@ class Hand:
         return flows
 
     def _next_flow(self, lane: Lane, now: float) -> Flow | None:
-        """The first in line that may start a call. A party that may not loses its turn."""
+        """The first in line that may start a call. A flow that may not loses its turn."""
         line, refused = lane.to_start, 0
-        while refused < len(line.parties):
+        while refused < len(line.members):
             flow = line.first()
             if flow.breaker.rest_until > now:
                 self.shed(flow, now)

@@ -67,9 +67,9 @@ class Planner:
         held: Counter[object] = Counter()
         for flow in lane.to_start.members:
             held[flow.party] += len(flow.first_rows)
-        # The rows of a party that has all the calls it may have are in nobody's way.
-        capped = {f.party for f in lane.to_start.members if free_slots > 0 and not link.admits(f)}
-        spare = hand - sum(rows for party, rows in held.items() if party not in capped)
+        # The rows of a flow that has all the calls it may have are in nobody's way.
+        capped = {f for f in lane.to_start.members if free_slots > 0 and not link.admits(f)}
+        spare = hand - sum(len(flow.first_rows) for flow in lane.to_start.members - capped)
         # A party may have its equal part of the hand, even if others have filled that.
         part = hand // len(lane.to_claim.parties)
         total = int(min(max(spare, part), self._batch_size, _burst(self._rate)))
@@ -80,8 +80,8 @@ class Planner:
         rooms: dict[Flow, int] = {}
         expected: Counter[object] = Counter()
         for flow in offered:
-            may_hold_more = held[flow.party] < part or (spare > 0 and flow.party not in capped)
-            if may_hold_more and memory.admits(flow.party, standing):
+            may_hold_more = held[flow.party] < part or (spare > 0 and flow not in capped)
+            if may_hold_more and memory.admits(flow.party, flow, standing):
                 rooms[flow] = self._room_of(flow, startable)
                 expected[flow.party] += min(rooms[flow], 1 + flow.started.at(self._claims))
         level = max(_water_level(list(expected.values()), total), FIRST_WINDOW)

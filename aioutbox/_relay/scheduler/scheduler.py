@@ -166,7 +166,7 @@ class Scheduler:
             memory = Shares(MEMORY_BYTES)
             for name, held in ledger.bytes_by_flow.items():
                 if its_flow := flows.by_name.get(name):
-                    memory.add(its_flow.party, its_flow.lane.standing, held)
+                    memory.add(its_flow.party, its_flow, its_flow.lane.standing, held)
             self._planner.fill(demand, memory, now)
         return demand
 

@@ -26,17 +26,27 @@ _THIS_AND_BETTER = [tuple(range(standing + 1)) for standing in Standing]
 class Shares:
     def __init__(self, size: int) -> None:
         self._free = [ceil(size * part) for part in _PART]
-        self._held: list[dict[object, int]] = [{} for _ in Standing]
+        self._held: list[dict[object, dict[object, int]]] = [{} for _ in Standing]
+        """By standing, party and flow."""
 
     def free(self, standing: Standing) -> int:
         return min(self._free[: standing + 1]) if standing else self._free[0]
 
-    def admits(self, party: object, standing: Standing) -> bool:
-        return self._held[standing].get(party, 0) < _GREED[standing] * self.free(standing)
+    def admits(self, party: object, flow: object, standing: Standing) -> bool:
+        """One flow must not use up its party's share for the others.
 
-    def add(self, party: object, standing: Standing, amount: int) -> None:
+        So for a flow that holds nothing, each other flow of the party counts as holding one.
+        """
+        by_flow = self._held[standing].get(party, {})
+        held = sum(by_flow.values()) if flow in by_flow else len(by_flow)
+        return held < _GREED[standing] * self.free(standing)
+
+    def add(self, party: object, flow: object, standing: Standing, amount: int) -> None:
         """A negative amount gives back."""
         for better in _THIS_AND_BETTER[standing]:
             self._free[better] -= amount
-        if held := self._held[standing].pop(party, 0) + amount:
-            self._held[standing][party] = held
+        by_flow = self._held[standing].pop(party, {})
+        if held := by_flow.pop(flow, 0) + amount:
+            by_flow[flow] = held
+        if by_flow:
+            self._held[standing][party] = by_flow
