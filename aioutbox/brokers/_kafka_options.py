@@ -91,6 +91,8 @@ def read_options(url: object, given: dict[str, Any], ack_timeout: float) -> dict
         "message.timeout.ms": _milliseconds(0.7 * ack_timeout),
         # Kafka must give up on slow replicas twice within that time, or no cause is heard.
         "request.timeout.ms": _milliseconds(0.3 * ack_timeout),
+        # Otherwise a lost request for metadata or a producer id would stop delivery for a minute.
+        "socket.timeout.ms": _milliseconds(ack_timeout),
     }
     settings = _DEFAULTS | timeouts | chosen | _security(chosen, uses_tls) | _FIXED
     _check_properties(settings)
@@ -99,7 +101,7 @@ def read_options(url: object, given: dict[str, Any], ack_timeout: float) -> dict
 
 def _milliseconds(seconds: float) -> int:
     """Within what librdkafka accepts for any timeout."""
-    return min(max(round(seconds * 1000), 1), 900_000)
+    return min(max(round(seconds * 1000), 10), 300_000)
 
 
 def _check_option(option: str, name: str, value: object) -> None:

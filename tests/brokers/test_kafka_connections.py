@@ -17,8 +17,8 @@ from tests.brokers.rigs import (
     times_out,
 )
 from tests.support.certificates import self_signed
-from tests.support.harness import Events, poll
-from tests.support.kafka_front import KafkaFront
+from tests.support.harness import Events
+from tests.support.kafka_front import GET_PRODUCER_ID, PRODUCE, KafkaFront
 from tests.support.proxy import Proxy
 from tests.support.servers import HOST
 
@@ -47,13 +47,13 @@ async def test_kafka_can_tell_that_a_late_value_is_older_than_its_tombstone(rig,
     value = delivery(key="k")
     async with KafkaBroker(front.address, ack_timeout=2) as broker:
         await broker.publish(rig.topic, b"before", record=delivery(key="k"))
-        front.swallows_batches = True
+        front.swallows = PRODUCE
         if ended_by == "the relay":
             await times_out(broker.publish(rig.topic, b"value", record=value))
         else:
             with pytest.raises(TransientError, match="No answer"):
                 await broker.publish(rig.topic, b"value", record=value)
-        front.swallows_batches = False
+        front.swallows = None
         tombstone = delivery(key="k", content_type=TOMBSTONE)
         await publish_until_acknowledged(broker, rig.topic, b"", tombstone)
     _, (late_producer, *late_place), *_, (producer, *place) = front.batches
@@ -86,13 +86,13 @@ async def test_a_cancelled_call_leaves_no_copy_and_costs_another_call_nothing(ri
 async def test_a_cancelled_calls_request_is_not_sent_again_when_its_connection_breaks(rig, front):
     async with KafkaBroker(front.address, ack_timeout=60) as broker:
         await broker.publish(rig.topic, b"before", record=delivery())
-        front.swallows_batches = True
+        front.swallows = PRODUCE
         call = asyncio.create_task(broker.publish(rig.topic, b"erased", record=delivery()))
-        await poll(lambda: asyncio.sleep(0, len(front.batches) == 2))
+        await front.swallowed.wait()
         call.cancel()
         await asyncio.wait([call], timeout=1)
         await asyncio.sleep(0.1)
-        front.swallows_batches = False
+        front.swallows = None
         front.cut()
         await broker.publish(rig.topic, b"after", record=delivery())
     assert await rig.payloads() == [b"before", b"after"]
@@ -111,9 +111,9 @@ async def test_closing_sends_nothing_that_was_queued(rig):
 async def test_a_dead_connection_is_replaced_even_if_every_call_is_cancelled_early(rig, front):
     async with KafkaBroker(front.address, ack_timeout=2) as broker:
         await broker.publish(rig.topic, b"1", record=delivery())
-        front.swallows_batches = True
+        front.swallows = PRODUCE
         await times_out(broker.publish(rig.topic, b"2", record=delivery()))
-        front.swallows_batches = False
+        front.swallows = None
         async with asyncio.timeout(30):
             while True:
                 with contextlib.suppress(TimeoutError):
@@ -121,6 +121,16 @@ async def test_a_dead_connection_is_replaced_even_if_every_call_is_cancelled_ear
                         await broker.publish(rig.topic, b"3", record=delivery())
                         break
     assert set(await rig.payloads()) == {b"1", b"3"}
+
+
+async def test_a_connection_that_dies_before_the_first_record_is_replaced(rig, front):
+    front.swallows = GET_PRODUCER_ID
+    async with KafkaBroker(front.address, ack_timeout=1) as broker, asyncio.timeout(20):
+        call = asyncio.create_task(publish_until_acknowledged(broker, rig.topic, b"1", delivery()))
+        await front.swallowed.wait()
+        front.swallows = None
+        await call
+    assert set(await rig.payloads()) == {b"1"}
 
 
 async def test_nothing_is_sent_for_as_long_as_a_quota_asks(rig, front):

@@ -7,7 +7,8 @@ import struct
 
 from tests.support.servers import HOST
 
-_PRODUCE, _HANDSHAKE, _VERSIONS, _AUTHENTICATE = 0, 17, 18, 36
+PRODUCE, GET_PRODUCER_ID = 0, 22
+_HANDSHAKE, _VERSIONS, _AUTHENTICATE = 17, 18, 36
 _LOGIN_FAILED = 58
 # A batch begins with its offset, length, leader epoch and format. Its producer follows later.
 _PRODUCER = re.compile(rb"\0{8}.{4}\0{4}\x02.{26}(.{14})", re.S)
@@ -19,7 +20,8 @@ class KafkaFront:
     def __init__(self, server, tls=None):
         self._mock, self._tls = server, tls
         self.batches = []  # The producer id, epoch and sequence number of each produce request.
-        self.swallows_batches = False
+        self.swallows = None  # A kind of request, after which its connection is silent.
+        self.swallowed = asyncio.Event()
         self.throttle_ms = 0
         self.max_request_bytes = 2**31
         self.login = None
@@ -58,11 +60,12 @@ class KafkaFront:
                 if kind in (_HANDSHAKE, _AUTHENTICATE):
                     _write(client, request[4:8] + self._log_in(kind, request))
                     continue
-                if kind == _PRODUCE:
+                if kind == PRODUCE:
                     self.batches.append(struct.unpack(">qhi", _PRODUCER.search(request)[1]))
-                    if self.swallows_batches:
-                        await requests.read()
-                        return
+                if kind == self.swallows:
+                    self.swallowed.set()
+                    await requests.read()
+                    return
                 _write(broker, request)
                 _write(client, self._amended(kind, version, await _read(answers)))
 
@@ -76,7 +79,7 @@ class KafkaFront:
         return struct.pack(">hhiq", 0, -1, 0, self.session_ms)
 
     def _amended(self, kind, version, answer):
-        if kind == _PRODUCE:
+        if kind == PRODUCE:
             return answer[:-5] + struct.pack(">ib", self.throttle_ms, 0)
         if kind == _VERSIONS and version == 0:
             count = int.from_bytes(answer[6:10]) + 2
