@@ -38,6 +38,13 @@ class _BaseWriter:
         statement = self._replace_one if flag("replace", replace) else self._write_one
         return statement, pack_one(_checked(record), self._added_headers())
 
+    def _calls_for(self, records: list[Record]) -> Iterator[tuple[Statement, Arguments]]:
+        if len(records) == 1:
+            yield self._call_for(records[0], replace=False)
+        else:
+            for arguments in pack_batches(records, self._added_headers()):
+                yield self._write_batch, arguments
+
     def _added_headers(self) -> dict[str, str]:
         headers: dict[str, str] = {}
         for source in self._header_sources:
@@ -94,8 +101,8 @@ class Writer(_BaseWriter):
         if not gathered:
             return await run_async(conn)
         written = 0
-        for arguments in pack_batches(gathered, self._added_headers()):
-            written += await run_async(conn, self._write_batch, arguments)
+        for call in self._calls_for(gathered):
+            written += await run_async(conn, *call)
         return written
 
 
@@ -130,8 +137,7 @@ class SyncWriter(_BaseWriter):
         gathered = [record for part in _checked_parts(records) for record in part]
         if not gathered:
             return run(conn)
-        batches = pack_batches(gathered, self._added_headers())
-        return sum(run(conn, self._write_batch, arguments) for arguments in batches)
+        return sum(run(conn, *call) for call in self._calls_for(gathered))
 
 
 def _checked(record: object) -> Record:

@@ -2,6 +2,8 @@
 
 from datetime import timedelta
 
+import pytest
+
 from aioutbox import Record, Writer
 from aioutbox.events import Pruned
 from tests.core.test_old_snapshot import READ
@@ -35,6 +37,26 @@ async def test_under_an_old_snapshot_a_batch_does_not_read_what_earlier_ones_del
                 read.append(await conn.fetchval(READ) - before)
             assert pruned == 2000
     assert read[-1] < 1.2 * read[1]
+
+
+@pytest.mark.parametrize("early", [0, 8])
+async def test_with_plans_made_for_small_tables_a_batch_reads_about_its_own_size(app, early):
+    await app.outbox().prepare()
+    async with app.pool.acquire() as conn:
+        for table in ("queue", "log", "done"):
+            await conn.execute(f"ALTER TABLE aioutbox.{table} SET (autovacuum_enabled = false)")
+        await deliver_one_by_one(app, early)
+        await conn.execute("ANALYZE")
+        await deliver_one_by_one(app, 1)
+        await conn.execute(BATCH, "{}")
+        await deliver_one_by_one(app, 20_000)
+        await app.write(*numbered(10_000))
+        async with conn.transaction():
+            before = await conn.fetchrow(READ)
+            assert (await conn.fetchrow(BATCH, "{}"))["pruned"] == 2000
+            after = await conn.fetchrow(READ)
+    assert after[0] - before[0] < 5 * 2000
+    assert after[1] - before[1] < 15 * 2000
 
 
 async def test_idle_subscriptions_do_not_make_a_batch_smaller(app):

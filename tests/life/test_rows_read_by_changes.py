@@ -49,3 +49,15 @@ async def test_with_plans_made_for_empty_tables(app, conn, change):
             before = await conn.fetchval(READ)
             await change(conn, record)
             assert await conn.fetchval(READ) - before < 200
+
+
+async def test_a_cancel_does_not_read_the_entries_of_earlier_cancels(app, conn):
+    await subscribe(app, "default", "search")
+    *earlier, record = await app.write(*numbered(300))
+    await conn.execute(
+        "SELECT aioutbox.cancel(id) FROM unnest($1::uuid[]) id", [r.id for r in earlier]
+    )
+    async with conn.transaction():
+        before = await conn.fetchval(READ)
+        await cancel(conn, record)
+        assert await conn.fetchval(READ) - before < 50

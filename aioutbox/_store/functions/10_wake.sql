@@ -18,3 +18,6 @@ LANGUAGE sql RETURN pg_try_advisory_xact_lock_shared(1634299765, gate())
 
 CREATE OR REPLACE FUNCTION key_hash(key text) RETURNS bigint
 LANGUAGE sql IMMUTABLE RETURN hashtextextended(key COLLATE "C", 0);
+
+CREATE OR REPLACE FUNCTION block_of(seq bigint) RETURNS bigint
+LANGUAGE sql IMMUTABLE RETURN seq / 1024;

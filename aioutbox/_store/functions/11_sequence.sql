@@ -5,9 +5,14 @@
 -- Three of these run with the owner's rights, since a writer may neither read the queue nor set the
 -- sequence. Their bodies are bound to their objects, so no search_path can redirect them.
 
+CREATE OR REPLACE FUNCTION every_subscription() RETURNS SETOF integer LANGUAGE sql STABLE
+BEGIN ATOMIC
+    SELECT s.id FROM subscription s UNION SELECT r.id FROM removed_subscription r UNION VALUES (0), (-1);
+END;
+
+-- This form is planned again for each statement that calls it, so it does not suit frequent ones.
 CREATE OR REPLACE FUNCTION subscription_ids() RETURNS integer[] LANGUAGE sql STABLE
-RETURN ARRAY(SELECT s.id FROM subscription s UNION SELECT r.id FROM removed_subscription r
-             UNION VALUES (0), (-1));
+RETURN ARRAY(SELECT * FROM every_subscription());
 
 -- The highest seq in use, if the sequence has yet to reach it. The log has no index by seq, so its
 -- newest row stands for it.

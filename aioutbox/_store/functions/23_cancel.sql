@@ -8,6 +8,19 @@ BEGIN ATOMIC
     SELECT least((SELECT max(i.at) FROM installed i), (SELECT b.began_at FROM boot b), now());
 END;
 
+-- The done entries that may name a seq of this stretch, which lies within one block. Under a light
+-- load a block has an entry for each delivery, and the others are left out within the index. The
+-- order leaves that index as the only one that can serve.
+CREATE OR REPLACE FUNCTION entries_near(low bigint, high bigint) RETURNS TABLE (
+    tid tid, subscription integer, at timestamptz, first bigint, outcome outcome, tried boolean,
+    ids uuid[], seqs bigint[]
+) LANGUAGE sql STABLE
+BEGIN ATOMIC
+    SELECT d.ctid, d.subscription, d.at, d.first, d.outcome, d.tried, d.ids, d.seqs FROM done d
+    WHERE d.block BETWEEN block_of(low) AND block_of(low) AND d.first <= high AND d.last >= low
+    ORDER BY d.block;
+END;
+
 -- Lock a record, its deliveries and its done entries, and say where it and its deliveries are. The
 -- seq is NULL if there is no such record. Raises AO020 if a publish of it may have started, or it
 -- was erased, and AO021 if it is being pruned.
@@ -35,16 +48,15 @@ BEGIN
                q.claim IS NOT NULL OR q.tried
                    OR q.ready_at < (SELECT * FROM steady_since()) AS tried
         FROM queue q
-        WHERE NOT too_late AND q.subscription = ANY (subscription_ids())
+        WHERE NOT too_late AND q.subscription = ANY (ARRAY(SELECT * FROM every_subscription()))
           AND q.seq BETWEEN its_seq AND its_seq AND q.id = record_id
         ORDER BY q.subscription, q.seq FOR UPDATE) r;
     -- Pruning passes over a locked entry, and so never waits for the record. If it was here first,
     -- it may be waiting for the record now.
     FOR tried IN
         WITH entry AS MATERIALIZED (
-            SELECT d.at, d.first, d.subscription FROM done d
-            WHERE NOT too_late AND d.block = block_of(its_seq)
-              AND its_seq = ANY (d.seqs) AND record_id = ANY (d.ids))
+            SELECT d.at, d.first, d.subscription FROM entries_near(its_seq, its_seq) d
+            WHERE NOT too_late AND its_seq = ANY (d.seqs) AND record_id = ANY (d.ids))
         SELECT (SELECT d.tried FROM done d
                 WHERE (d.at, d.first, d.subscription) = (e.at, e.first, e.subscription)
                 FOR KEY SHARE SKIP LOCKED)
@@ -95,8 +107,8 @@ BEGIN
             -- A delivery that ended untried, as by a skip, could otherwise be sent after all.
             SELECT subscription FROM gone
             UNION
-            SELECT d.subscription + 0 FROM done d
-            WHERE d.block = block_of(its_seq) AND its_seq = ANY (d.seqs) AND record_id = ANY (d.ids)
+            SELECT d.subscription + 0 FROM entries_near(its_seq, its_seq) d
+            WHERE its_seq = ANY (d.seqs) AND record_id = ANY (d.ids)
             GROUP BY 1 HAVING bool_and(d.outcome <> 'cancelled')) g
         WHERE NOT forget
     )

@@ -48,9 +48,6 @@ BEGIN ATOMIC
     WHERE p.topic IN ('', its_topic) AND p.tenant IN ('', its_tenant) AND p.subscription IN (-1, sub);
 END;
 
-CREATE OR REPLACE FUNCTION block_of(seq bigint) RETURNS bigint
-LANGUAGE sql IMMUTABLE RETURN seq / 1024;
-
 -- Where a delivery is, and those after it up to `last`. While the queue is small, a plain join or
 -- ANY is planned as a scan of the whole subscription. The range and the order leave only a descent
 -- of the primary key.

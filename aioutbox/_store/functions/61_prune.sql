@@ -23,12 +23,11 @@ BEGIN
         SELECT n.id, unnest(n.replays) FROM named n WHERE n.replays IS NOT NULL
     ), stretches AS MATERIALIZED (
         -- One look for each block costs far less than one for each record.
-        SELECT block_of(p.seq) AS block, min(p.seq) AS first, max(p.seq) AS last FROM places p GROUP BY 1
+        SELECT min(p.seq) AS first, max(p.seq) AS last FROM places p GROUP BY block_of(p.seq)
     ), remaining AS MATERIALIZED (
         SELECT near.id, near.tried FROM (
-            SELECT unnest(d.ids), unnest(d.seqs), d.tried FROM stretches s, done d
-            WHERE d.block = s.block AND d.first <= s.last AND d.last >= s.first
-              AND d.ctid NOT IN (SELECT unnest(entries))
+            SELECT unnest(d.ids), unnest(d.seqs), d.tried FROM stretches s, entries_near(s.first, s.last) d
+            WHERE d.tid NOT IN (SELECT unnest(entries))
             UNION ALL
             SELECT q.id, q.seq, false FROM unnest(subscription_ids()) sub, stretches s, LATERAL (
                 SELECT id, seq FROM queue WHERE subscription = sub AND seq BETWEEN s.first AND s.last
