@@ -21,6 +21,8 @@ _MODULES = {
     "peers": ("drain", "keys", "tenants", "peers", "slow_broker", "payloads", "shapes"),
     "latency": ("cost", "latency", "idle", "crowd"),
     "writes": ("writes", "write_many", "writers"),
+    "application": ("write_cost", "business", "aggregate", "inbox", "cancel", "patterns"),
+    "pruning": ("pruning",),
     "isolation": ("fairness", "dead_topics", "hanging", "isolation", "expiry"),
     "pace": ("slow_tail", "slow_always", "throttled", "rate_limit"),
     "faults": ("bad_link", "poison", "frozen", "subtransactions"),

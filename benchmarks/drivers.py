@@ -159,8 +159,10 @@ async def _on_django(dsn: str) -> AsyncIterator[Driver]:
     url = urlsplit(dsn)
     database = {"NAME": url.path[1:], "USER": url.username, "PASSWORD": url.password}
     database |= {"ENGINE": "django.db.backends.postgresql", "HOST": url.hostname}
-    django.conf.settings.configure(DATABASES={"default": {**database, "PORT": url.port}})
-    django.setup()
+    if not django.conf.settings.configured:
+        django.conf.settings.configure(DATABASES={"default": database})
+        django.setup()
+    django.db.connection.settings_dict.update(database, PORT=url.port)
     # Django refuses to block an event loop, but this one has nothing else to do.
     with patch.dict(os.environ, DJANGO_ALLOW_ASYNC_UNSAFE="true"):
         yield Driver(SyncWriter(), transact, _cursor_execute, _cursor_execute_many, _TEXT)

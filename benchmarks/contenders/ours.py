@@ -15,6 +15,7 @@ from benchmarks.workload import HEADERS, Workload
 
 # A record's id is its number, so ids rise with time as those of `Record` do.
 NUMBER_SQL = "('x' || right(id::text, 8))::bit(32)::int"
+WRITER = Writer()
 
 
 class Aioutbox(Contender):
@@ -48,9 +49,9 @@ class Aioutbox(Contender):
 
     async def write(self, connection: asyncpg.Connection, batch: list[Record]) -> None:
         if len(batch) == 1:
-            await Writer().write(connection, batch[0])
+            await WRITER.write(connection, batch[0])
         else:
-            await Writer().write_many(connection, batch)
+            await WRITER.write_many(connection, batch)
 
     def relay(self, dsn: str, broker: Any, workload: Workload) -> AbstractAsyncContextManager[Any]:
         return Outbox(broker, dsn, hooks=self._make_hooks(), **self._options)

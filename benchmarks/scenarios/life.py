@@ -14,13 +14,13 @@ from typing import Any
 import asyncpg
 from txoutbox.adapters.postgres import PostgresStorage
 
-from aioutbox import Admin, Record, Writer
+from aioutbox import Admin, Record
 from aioutbox.brokers.nats import NatsBroker
 from aioutbox.brokers.redis import RedisBroker
 from benchmarks.bench import HARNESS, Bench, connect
 from benchmarks.clients.nats import NatsClient
 from benchmarks.clients.redis import RedisClient
-from benchmarks.contenders.ours import Aioutbox
+from benchmarks.contenders.ours import WRITER, Aioutbox
 from benchmarks.contenders.with_txoutbox import Txoutbox
 from benchmarks.cpu import process_seconds, relay_backends
 from benchmarks.drain import DEADLINE_SECONDS, POLL_SECONDS
@@ -45,9 +45,9 @@ class _Ours(Aioutbox):
     async def commit(self, connection: asyncpg.Connection, entries: list[Entry]) -> None:
         records = [Record(topic, payload, key=key) for topic, _, key, payload in entries]
         if len(records) == 1:
-            await _WRITER.write(connection, records[0])
+            await WRITER.write(connection, records[0])
         else:
-            await _WRITER.write_many(connection, records)
+            await WRITER.write_many(connection, records)
 
     async def prune(self, pool: asyncpg.Pool) -> None:
         await Admin(pool).prune(0)
@@ -69,7 +69,6 @@ class _Theirs(Txoutbox):
         await PostgresStorage(pool).purge(timedelta(0))
 
 
-_WRITER = Writer()
 _STORAGE = PostgresStorage(None)
 _INSERT_MANY = """
     INSERT INTO outbox (topic, key, payload)

@@ -38,7 +38,7 @@ def _values(number: int) -> Values:
     return UUID(int=number), TOPIC, f"order-{number}", make_payload(number)
 
 
-class _BesidePlainTable(Aioutbox):
+class BesidePlainTable(Aioutbox):
     library = "aioutbox, beside a plain table"
 
     async def install(self, dsn: str) -> None:
@@ -77,7 +77,7 @@ class WriteTimer:
 async def writes(bench: Bench) -> AsyncIterator[list[Row]]:
     """A whole transaction that writes records, on each driver"""
     timer, size = WriteTimer(), bench.records(1000)
-    async with bench.database(_BesidePlainTable()) as dsn:
+    async with bench.database(BesidePlainTable()) as dsn:
         for name, open_driver in DRIVERS.items():
             async with open_driver(dsn) as driver:
                 yield [
@@ -134,7 +134,7 @@ async def writers(bench: Bench) -> AsyncIterator[list[Row]]:
             return written, len(written) / (time.monotonic() - started)
 
     async def bare() -> float:
-        async with bench.database(_BesidePlainTable()) as dsn:
+        async with bench.database(BesidePlainTable()) as dsn:
             return (await commit_together(dsn, Driver.insert))[1]
 
     async def with_relay() -> float:
