@@ -46,10 +46,12 @@ class FlowCondition:
 
 @dataclass(frozen=True, slots=True)
 class Situation:
-    """The facts from which `why` explains one delivery. A done one has only the first two."""
+    """The facts from which `why` explains one delivery. A done one has only the first three."""
 
     record: RecordInfo
     now: datetime
+    is_wanted: bool
+    """Its subscription still exists and takes its topic."""
     flow: FlowCondition | None = None
     ahead: int = 0
     blocker: UUID | None = None
@@ -129,7 +131,12 @@ def situations(fields: Json) -> list[Situation]:
         for wait in fields["waits"]
     }
     return [
-        Situation(RecordInfo(**view), now, **waits.get(view["subscription"], {}))
+        Situation(
+            RecordInfo(**view),
+            now,
+            view["subscription"] not in fields["unwanted"],
+            **waits.get(view["subscription"], {}),
+        )
         for view in _views(fields["record"])
     ]
 

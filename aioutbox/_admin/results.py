@@ -195,6 +195,8 @@ class Explanation:
     subscription: str | None = None
     others: "tuple[Explanation, ...]" = ()
     """The record's other deliveries, none of which is worse off."""
+    can_replay: bool = False
+    """The delivery is done, and `requeue` would send it again."""
 
     def __str__(self) -> str:
         return "\n".join([f"{self.summary} {self.next_step}", *map(str, self.others)])

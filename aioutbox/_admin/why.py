@@ -71,6 +71,7 @@ def explain(facts: Situation, blocker: Situation | None, schema: str) -> Explana
         record,
         blocker.record if blocker else None,
         record.subscription,
+        can_replay=bool(record.outcome) and facts.is_wanted and not record.erased,
     )
 
 
@@ -136,11 +137,19 @@ def _ended(facts: Situation, outcome: Outcome, schema: str) -> Verdict:
         earlier = f"was {outcome}{at}, and has since been erased."
         summary = f"was erased{at}." if outcome is Outcome.ERASED else earlier
         return Reason.ERASED, summary, "Its content is gone, so it can never be sent."
+    again = "again" if outcome is Outcome.DELIVERED else "after all"
+    next_step = f"To send it {again}: {requeue}."
+    if not facts.is_wanted:
+        who = f"the subscription {record.subscription!r}" if record.named else "the Outbox"
+        next_step = printable(
+            f"It cannot be sent {again}, because {who} was removed or no longer takes the topic "
+            f"{record.topic!r}."
+        )
     if outcome is Outcome.DELIVERED:
         return (
             Reason.DELIVERED,
             f"was delivered{at}: the broker acknowledged it.",
-            f"If it has had no effect, look at the consumer. To send it again: {requeue}.",
+            f"If it has had no effect, look at the consumer. {next_step}",
         )
     summary = {
         Outcome.SKIPPED: f"was skipped by an operator{at}.",
@@ -150,7 +159,7 @@ def _ended(facts: Situation, outcome: Outcome, schema: str) -> Verdict:
     if record.reason:
         label = "The reason" if outcome is Outcome.DISCARDED else "Its last error"
         summary += f" {label}: {sentence(record.reason)}"
-    return Reason(outcome), summary, f"To send it after all: {requeue}."
+    return Reason(outcome), summary, next_step
 
 
 def _held_up(facts: Situation, schema: str) -> Verdict | None:

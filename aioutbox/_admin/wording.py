@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from datetime import datetime
 
 from aioutbox._admin.health import Pause
-from aioutbox._admin.results import Reason
+from aioutbox._admin.results import DeliveryInfo, Reason
 from aioutbox._admin.times import spell_age, spell_time
 from aioutbox._options import DEFAULT_SCHEMA
+from aioutbox._record import Status
 from aioutbox._redact import printable
 
 START_A_RELAY = "Start the application's Outbox, or `aioutbox run module:factory`."
@@ -65,6 +66,15 @@ def names(topic: str | None, tenant: str | None, subscription: str | None) -> st
     """As in "the topic 'a' of the tenant 'b'"."""
     given = {"topic": topic, "tenant": tenant, "subscription": subscription}
     return " of ".join(f"the {what} {name!r}" for what, name in given.items() if name)
+
+
+def state_of(delivery: DeliveryInfo) -> str:
+    """One word that says more than its status, where there is one."""
+    if delivery.status is not Status.PENDING:
+        return delivery.outcome or delivery.status
+    if delivery.subscription is None:
+        return "unrouted"
+    return "scheduled" if delivery.due_at and not delivery.last_error else delivery.status
 
 
 def scope_of(pause: Pause) -> str:

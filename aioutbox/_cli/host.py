@@ -10,6 +10,7 @@ from prometheus_client import REGISTRY
 
 from aioutbox import Health, Outbox, OutboxError, events
 from aioutbox._cli.logs import logger
+from aioutbox._relay.startup import patiently
 from aioutbox.telemetry.prometheus import PrometheusHook
 
 
@@ -23,6 +24,7 @@ class Drained(NamedTuple):
 class Host:
     def __init__(self) -> None:
         self._outboxes: dict[str, Outbox] = {}
+        self._schemas: set[tuple[str, str]] = set()
 
     async def adopt(self, given: Mapping[str, Outbox] | Sequence[Outbox], *, metrics: bool) -> None:
         named = isinstance(given, Mapping)
@@ -30,9 +32,20 @@ class Host:
             # A factory may have started it, and hooks count only from the next start.
             await outbox.stop()
             if metrics and not any(map(_feeds_metrics, outbox._hooks)):
-                outbox._hooks += (PrometheusHook(outbox=str(name) if named else "default"),)
+                hook = PrometheusHook(outbox=str(name) if named else "default")
+                # Gauges describe a whole schema. Under each of its names, one fault would fire
+                # an alert for each.
+                hook.wants_backlog = not named or await self._is_first_of_its_schema(outbox)
+                outbox._hooks += (hook,)
             outbox._hooks += (partial(_log_life, name),)
             self._outboxes[f"outbox {name}"] = outbox
+
+    async def _is_first_of_its_schema(self, outbox: Outbox) -> bool:
+        database = outbox._database
+        schema = await patiently(partial(database.value, "which_database")), database.schema
+        is_first = schema not in self._schemas
+        self._schemas.add(schema)
+        return is_first
 
     def health(self) -> Health:
         each = {name: outbox.health() for name, outbox in self._outboxes.items()}

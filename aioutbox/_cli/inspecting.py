@@ -15,7 +15,7 @@ from aioutbox import ConfigurationError
 from aioutbox._admin.admin import MAX_PAGE
 from aioutbox._admin.headers import masked
 from aioutbox._admin.times import spell_time
-from aioutbox._admin.wording import counted
+from aioutbox._admin.wording import counted, state_of
 from aioutbox._cli import options, output
 from aioutbox._cli.options import IdArgument, Target, flag, option
 from aioutbox._cli.output import Printable, ago, numbers, state, table, text, whole
@@ -245,7 +245,7 @@ def why(target: Target, id: IdArgument, subscription: options.SubscriptionFilter
 
 
 def _status(delivery: DeliveryInfo) -> Text:
-    return state(delivery.outcome or delivery.status)
+    return state(state_of(delivery))
 
 
 def _when(at: datetime | None, now: datetime) -> str | None:

@@ -1,5 +1,6 @@
 """The routes. All pages are siblings and all links relative, so any prefix or proxy works."""
 
+import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 from pathlib import Path
@@ -21,6 +22,8 @@ from aioutbox.dashboard._guard import Authorize, Guard
 from aioutbox.dashboard._visit import Visit
 
 _Handler: TypeAlias = Callable[[Visit], Awaitable[Response]]
+
+_FIRST_ANSWER_SECONDS = 3.5
 
 _logger = logging.getLogger("aioutbox")
 
@@ -80,12 +83,23 @@ class Dashboard:
         async def endpoint(request: Request) -> Response:
             admin = self._admin if isinstance(self._admin, Admin) else self._admin(request)
             visit = Visit(request, admin, self._history, self._title, self._read_only)
+            # A blank tab explains nothing. The page that comes instead asks again, with patience.
+            is_first_load = (
+                method == "GET"
+                and handler is not _pages.payload
+                and not ("x-refresh" in request.headers or visit.get("patient"))
+            )
+            deadline = asyncio.timeout(_FIRST_ANSWER_SECONDS if is_first_load else None)
             try:
-                async with admin:
+                async with deadline, admin:
                     return await handler(visit)
             except (ConfigurationError, InvalidRecordError) as error:
                 return visit.problem(400, "That cannot be used", str(error))
             except Exception as error:
+                if deadline.expired():
+                    return visit.render(
+                        "waiting", 503, again=request.url.include_query_params(patient=1).query
+                    )
                 cause = describe(error)
                 _logger.warning("The dashboard could not answer %s: %s", path, cause)
                 if is_transient(error):

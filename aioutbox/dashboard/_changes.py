@@ -4,19 +4,30 @@ Both take their parameters from the query, so that no form can alter a topic's l
 """
 
 import logging
+from hashlib import sha256
+from typing import NamedTuple
 
 from starlette.responses import RedirectResponse, Response
 
 from aioutbox import ConfigurationError, Status
 from aioutbox._admin.changing import change_status
 from aioutbox._store.admin import Verb
-from aioutbox.admin import Filters, Outcome
+from aioutbox.admin import Filters, Matches, Outcome
 from aioutbox.dashboard._visit import Visit, link
 
 _PAUSE_VERBS = ("pause", "resume")
 _RECORD_VERBS = ("requeue", "skip")
 
 _logger = logging.getLogger("aioutbox")
+
+
+class _Bulk(NamedTuple):
+    """What a bulk change would take."""
+
+    matches: Matches
+    deliveries: int
+    by_subscription: dict[str, int]
+    fingerprint: str
 
 
 async def confirm(visit: Visit) -> Response:
@@ -33,21 +44,19 @@ async def confirm(visit: Visit) -> Response:
             return visit.problem(404, "No such record", str(why))
         return visit.render("confirm_record", verb=verb, record=why.record, why=why)
     filters = _failed(visit)
-    matches = await visit.admin.select(**filters)
+    bulk = await _count(visit)
     # With "2h" as a fixed time, the answer can repeat this very search.
-    filters |= {"since": matches.selection.since, "until": matches.selection.until}
+    filters |= {"since": bulk.matches.selection.since, "until": bulk.matches.selection.until}
     sample = await visit.admin.list(limit=5, patience=1, **filters)
-    return visit.render("confirm_many", verb=verb, filters=filters, matches=matches, sample=sample)
+    return visit.render("confirm_many", verb=verb, filters=filters, bulk=bulk, sample=sample)
 
 
 async def change(visit: Visit) -> Response:
     verb, id, admin = _verb(visit), visit.get("id"), visit.admin
 
-    async def apply(chosen: object, filters: Filters) -> int:
-        how: Verb = "skip" if verb == "skip" else "requeue"
-        return (await change_status(admin, how, [chosen], filters)).records
-
+    how: Verb = "skip" if verb == "skip" else "requeue"
     changed: int
+    deliveries = None
     if verb == "resume":
         changed = await admin.resume(**_scope(visit))
     elif verb == "pause":
@@ -66,17 +75,38 @@ async def change(visit: Visit) -> Response:
         # With any filter, a cancelled record would not be sent.
         is_cancelled = status == Status.DONE and record and record.outcome is Outcome.CANCELLED
         only: Filters = {} if is_cancelled else {"status": status, "subscription": subscription}
-        changed = await apply(id, only) if as_shown else 0
+        changed = (await change_status(admin, how, [id], only)).records if as_shown else 0
     else:
         # The answer may reach another process than the question did, so the matches are not kept.
-        matches = await admin.select(as_of=visit.get("as_of"), **_failed(visit))
-        if matches.fingerprint != visit.get("fingerprint"):
+        bulk = await _count(visit)
+        if bulk.fingerprint != visit.get("fingerprint"):
             return RedirectResponse(link("confirm", verb=verb, again=1, **visit.filters), 303)
-        changed = await apply(matches, {})
+        deliveries, changed = await change_status(admin, how, [bulk.matches], {})
     about = {"id": id, **visit.filters} if id else visit.filters
     _logger.info("Dashboard: %s %r changed %d", verb, about, changed)
     page = "record" if id else "./"
-    return RedirectResponse(link(page, id=id, did=verb, changed=int(changed)), 303)
+    whose = {"id": id, "subscription": visit.get("subscription")} if id else {}
+    after = link(page, **whose, did=verb, changed=int(changed), deliveries=deliveries)
+    return RedirectResponse(after, 303)
+
+
+async def _count(visit: Visit) -> _Bulk:
+    """A record may have failed for several subscriptions, and a change takes each of those."""
+    admin, filters = visit.admin, _failed(visit)
+    matches = await admin.select(as_of=visit.get("as_of"), **filters)
+    names = [] if "subscription" in filters else [one.name for one in await admin.subscriptions()]
+    if len(names) < 2:
+        return _Bulk(matches, len(matches), {}, matches.fingerprint)
+    filters |= {"since": matches.selection.since, "until": matches.selection.until}
+    parts = {}
+    for name in names:
+        filters["subscription"] = name
+        parts[name] = await admin.select(as_of=matches.as_of, **filters)
+    counts = {name: len(part) for name, part in parts.items() if part}
+    unrouted = len(set(matches).difference(*parts.values()))
+    prints = "".join(each.fingerprint for each in (matches, *parts.values()))
+    fingerprint = sha256(prints.encode()).hexdigest()
+    return _Bulk(matches, sum(counts.values()) + unrouted, counts, fingerprint)
 
 
 def _verb(visit: Visit) -> str:

@@ -2,15 +2,18 @@
 
 import codecs
 import json
+import re
 from contextlib import suppress
 from datetime import timedelta
+from hashlib import sha256
 
-from starlette.responses import Response
+from starlette.responses import RedirectResponse, Response
 
+from aioutbox import ConfigurationError, InvalidRecordError, Status
 from aioutbox._admin.headers import masked
-from aioutbox.admin import Outcome
+from aioutbox.admin import Outcome, Page
 from aioutbox.dashboard._charts import WINDOW_SECONDS, chart
-from aioutbox.dashboard._visit import Visit
+from aioutbox.dashboard._visit import Visit, link
 
 _STEP_SECONDS = 10
 _LATE_SECONDS = 60
@@ -18,6 +21,7 @@ _PAGE_SIZE = 50
 _SHOWN_TEXT_BYTES = 32 * 1024
 _SHOWN_BINARY_BYTES = 1024
 _INDENTED_JSON_LENGTH = 4096
+_SHORT_ID = re.compile(r"[….]*([0-9a-f]{12})")
 
 
 async def overview(visit: Visit) -> Response:
@@ -51,15 +55,21 @@ async def overview(visit: Visit) -> Response:
 
 async def records(visit: Visit) -> Response:
     oldest_first = visit.get("order") == "oldest"
-    found = await visit.admin.list(
-        limit=_PAGE_SIZE,
-        cursor=visit.get("cursor"),
-        patience=1,
-        newest_first=not oldest_first,
-        **visit.filters,
-    )
+    found, mistake = Page((), None), None
+    try:
+        found = await visit.admin.list(
+            limit=_PAGE_SIZE,
+            cursor=visit.get("cursor"),
+            patience=1,
+            newest_first=not oldest_first,
+            **visit.filters,
+        )
+    except (ConfigurationError, InvalidRecordError) as error:
+        mistake = str(error)
     return visit.render(
         "records",
+        400 if mistake else 200,
+        mistake=mistake,
         found=found,
         oldest_first=oldest_first,
         outcomes=list(Outcome),
@@ -68,18 +78,42 @@ async def records(visit: Visit) -> Response:
 
 
 async def record(visit: Visit) -> Response:
-    why = await visit.admin.why(visit.get("id") or "", subscription=visit.get("subscription"))
-    if why.record is None:
+    id = visit.get("id") or ""
+    if short := _SHORT_ID.fullmatch(id.strip().lower()):
+        return await _open_short_id(visit, short[1])
+    why = await visit.admin.why(id, subscription=visit.get("subscription"))
+    if (found := why.record) is None:
         return visit.problem(404, "No such record", str(why))
-    # A refresh replaces only what can change, so it need not read a large payload again.
-    stored = None if "x-refresh" in visit.request.headers else await visit.admin.get(why.record.id)
+    # A refresh reads a payload, which may be large, only if something has happened to the record.
+    events = [(one.failed_at, one.done_at) for one in found.deliveries], found.replay, found.erased
+    version = sha256(repr(events).encode()).hexdigest()[:16]
+    is_current = visit.request.headers.get("x-refresh") == version
+    stored = None if is_current else await visit.admin.get(found.id)
     return visit.render(
         "record",
         why=why,
-        record=why.record,
+        record=found,
+        version=version,
+        stored=stored,
         headers=masked(stored.headers) if stored else {},
         preview=_preview(stored.payload) if stored else ([], None),
     )
+
+
+async def _open_short_id(visit: Visit, ending: str) -> Response:
+    """No index finds an id by its end, so look where the overview finds those that it prints."""
+    admin = visit.admin
+    ids = [key.blocker.id for key in (await admin.stats()).blocked_keys]
+    ids += [group.example for group in await admin.failures()]
+    # What the overview showed a moment ago may have been dealt with since.
+    for status in Status.FAILED, None:
+        recent = await admin.list(status=status, limit=500, newest_first=True, patience=0.5)
+        ids += [one.id for one in recent]
+    matches = {id for id in ids if id.hex.endswith(ending)}
+    if len(matches) == 1:
+        return RedirectResponse(link("record", id=matches.pop()), 303)
+    text = f"No single stuck or recent record has an id that ends in {ending}. Paste the whole id."
+    return visit.problem(404, "No such record", text)
 
 
 async def payload(visit: Visit) -> Response:

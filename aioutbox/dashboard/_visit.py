@@ -1,6 +1,7 @@
 """One request, and how it is answered with a template."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import cast
 from urllib.parse import urlencode
@@ -11,16 +12,16 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse
 
 from aioutbox._admin.times import spell_age, spell_time
-from aioutbox._admin.wording import counted, sentence
+from aioutbox._admin.wording import counted, sentence, state_of
 from aioutbox._redact import printable
-from aioutbox.admin import Admin, Filters, Problem
+from aioutbox.admin import Admin, DeliveryInfo, Filters, Problem
 from aioutbox.dashboard._charts import BacklogHistory
 
 # A backtick between single quotes belongs to a name.
 _COMMAND = re.compile(r"""`((?:[^`'"]|'[^']*'|"[^"]*")*)`""")
 _TONES = {
-    **dict.fromkeys(("ok", "running", "alive", "done", "delivered"), "good"),
-    **dict.fromkeys(("pending", "progress"), "calm"),
+    **dict.fromkeys(("ok", "alive", "done", "delivered"), "good"),
+    **dict.fromkeys(("pending", "progress", "scheduled"), "calm"),
     **dict.fromkeys(("paused", "throttled", "filling", "retrying", "behind"), "warn"),
     **dict.fromkeys(("failed", "failing", "down", "unrouted", "no relay", "gone"), "bad"),
 }
@@ -43,6 +44,14 @@ def _around_error(problem: Problem) -> tuple[str, str, str]:
     return (f"{what}.", error.removesuffix("."), rest) if found else (what, "", "")
 
 
+def _by_state(deliveries: Iterable[DeliveryInfo], first: DeliveryInfo) -> dict[str, list[str]]:
+    """The subscriptions that are in each state, beginning with the state of `first`."""
+    found: dict[str, list[str]] = {state_of(first): []}
+    for one in deliveries:
+        found.setdefault(state_of(one), []).extend(filter(None, [one.subscription]))
+    return found
+
+
 def _visible(value: object) -> object:
     """Escaping leaves control and direction characters, which could disguise a key or an id."""
     return printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
@@ -61,6 +70,8 @@ _templates.filters |= {
     "time": spell_time,
     "number": "{:,}".format,
     "counted": counted,
+    "state": state_of,
+    "by_state": _by_state,
     "around_error": _around_error,
     "split_commands": _split_commands,
     "tone": lambda word: _TONES.get(word, ""),

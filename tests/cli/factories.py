@@ -104,5 +104,9 @@ def subscribed_outboxes():
     }
 
 
+def five_subscriptions():
+    return {name: outbox(subscription=name) for name in "abcde"} | {"own": outbox(schema="second")}
+
+
 def no_outboxes():
     return []

@@ -233,3 +233,19 @@ async def test_a_mistake_is_named(cli, spawn, arguments, cause):
     assert await relay.end() == 2
     assert cause in relay.seen
     assert "hunter2" not in relay.seen
+
+
+async def test_subscriptions_of_one_schema_report_its_gauges_once(app, cli, spawn):
+    await app.admin.subscribe("c", ["*"])
+    (record,) = await app.write(Record("t", 0))
+    await app.admin.fail(record.id)
+    relay = await spawn("run", f"{FACTORIES}:five_subscriptions", "--port", 0)
+    client = await probes_of(relay, app)
+    for _ in range(6):
+        await relay.line_with("Started relay")
+
+    def gauges(metrics):
+        return dict(re.findall(r'aioutbox_failed_records{outbox="(\w+)"} (\d+)', metrics.text))
+
+    metrics = await answer(client, "/metrics", lambda got: {"a", "own"} <= set(gauges(got)))
+    assert gauges(metrics) == {"a": "1", "own": "0"}

@@ -12,3 +12,10 @@ def target(response, start):
 def words(response):
     """The text that a reader sees, on one line."""
     return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", response.text)).split())
+
+
+def banner(page):
+    tone, text = re.search(
+        r'(?s)id="verdict".*?banner (\w+).*?<h1>(.*?)</section>', page.text
+    ).groups()
+    return tone, " ".join(html.unescape(text).split())

@@ -196,3 +196,19 @@ async def test_a_selection_survives_changes_beside_it(app, address, page):
     await app.write(Record("orders", 1))
     await expect(page.get_by_role("link", name="Pending 2")).to_be_visible()
     assert await page.evaluate("getSelection().toString()") == "orders"
+
+
+async def test_an_open_page_drops_a_payload_that_is_erased(app, address, page):
+    (record,) = await app.write(Record("t", "a customer's address", headers={"name": "Ada"}))
+    await page.goto(f"{address}/record?id={record.id}")
+    await expect(page.locator("pre")).to_have_text("a customer's address")
+    await app.admin.erase(record.id)
+    await expect(page.locator("main")).not_to_contain_text("a customer's address")
+    await expect(page.locator("main")).not_to_contain_text("Ada")
+    await expect(page.locator("#history")).to_contain_text("erased")
+
+
+async def test_a_first_load_that_is_merely_slow_ends_in_the_page(app, address, page, monkeypatch):
+    monkeypatch.setattr("aioutbox.dashboard._app._FIRST_ANSWER_SECONDS", 0)
+    await page.goto(address)
+    await expect(page.get_by_role("heading", name="No relay is running")).to_be_visible()

@@ -1,13 +1,12 @@
 """What the pages say when something is wrong, and with subscriptions and tenants."""
 
 import asyncio
-import html
 import re
 from datetime import date
 
 from aioutbox import PermanentError, Record
 from aioutbox.events import Failed, TopicDown
-from tests.dashboard.pages import target, words
+from tests.dashboard.pages import banner, target, words
 from tests.support.harness import PATIENCE, numbered
 
 
@@ -15,13 +14,6 @@ async def refuse(call):
     if call.topic == "mail":
         raise PermanentError("no such address")
     raise ConnectionRefusedError("the broker says no")
-
-
-def banner(page):
-    tone, text = re.search(
-        r'(?s)id="verdict".*?banner (\w+).*?<h1>(.*?)</section>', page.text
-    ).groups()
-    return tone, " ".join(html.unescape(text).split())
 
 
 async def test_a_refused_topic_with_five_records_turns_the_banner_red(app, client):
@@ -98,14 +90,14 @@ async def test_a_record_says_when_how_and_why_it_ended(app, client):
     assert (str(skipped.id) in found, str(delivered.id) in found) == (True, False)
 
 
-async def test_who_names_no_subscription_or_tenant_never_meets_the_words(app, client, poison):
+async def test_who_names_no_subscription_never_meets_the_word(app, client, poison):
     await app.admin.pause("orders")
     for page in (
         *("", "records", "records?status=failed", f"record?id={poison.id}"),
         *(f"confirm?verb=skip&id={poison.id}", "confirm?verb=skip", "confirm?verb=pause&topic=t"),
     ):
         shown = words(await client.get(page)).lower()
-        assert not re.search("subscription|tenant|default", shown), page
+        assert not re.search("subscription|default", shown), page
 
 
 async def test_one_delivery_is_sent_again_and_the_others_are_left(app, client):

@@ -181,7 +181,13 @@ BEGIN
     IF described IS NULL THEN
         RETURN NULL;
     END IF;
-    RETURN json_build_object('record', described, 'now', now(), 'waits', ARRAY(
+    RETURN json_build_object('record', described, 'now', now(), 'unwanted', ARRAY(
+        -- The subscriptions to which a replay would send nothing.
+        SELECT r.name FROM removed_subscription r
+        WHERE r.id IN (SELECT subscription FROM standings(ARRAY[record_id]))
+        UNION ALL
+        SELECT s.name FROM subscription s WHERE NOT takes_topic(s, described ->> 'topic')
+    ), 'waits', ARRAY(
         SELECT json_build_object(
             'subscription', name_of(its.subscription), 'deaths', its.deaths,
             'scheduled', its.ready_at > now(),

@@ -16,3 +16,7 @@ COMMIT;
 
 -- name: rollback
 ROLLBACK;
+
+-- name: which_database
+-- The same for every URL or pool that leads to one database.
+SELECT concat_ws(' ', extract(epoch FROM pg_postmaster_start_time()), current_database());

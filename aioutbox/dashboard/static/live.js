@@ -31,7 +31,9 @@ function update(page) {
   const [aimedAt, focused] = [follow(":hover"), follow(":focus")];
   const top = aimedAt()?.getBoundingClientRect().top;
   for (const part of document.querySelectorAll("[data-live]")) {
-    patch(part, page.getElementById(part.id));
+    const fresh = page.getElementById(part.id);
+    // The server leaves out the parts that are costly to read, unless the version has changed.
+    if (fresh) patch(part, fresh);
   }
   focused()?.focus({ preventScroll: true });
   const shift = aimedAt()?.getBoundingClientRect().top - top;
@@ -54,7 +56,7 @@ function report(heading, cause) {
 
 async function refresh() {
   const response = await fetch(location.href, {
-    headers: { "X-Refresh": "1" },
+    headers: { "X-Refresh": document.querySelector("[data-version]")?.dataset.version ?? "1" },
     signal: AbortSignal.timeout(PATIENCE_MS),
   });
   const page = new DOMParser().parseFromString(await response.text(), "text/html");
@@ -84,9 +86,13 @@ async function keepFresh() {
 if (isLive) indicator.textContent = "Live";
 if (isLive || awaitsRecovery) setTimeout(keepFresh, REFRESH_MS);
 
+// The browser shows this page until the next one has answered.
+const patient = document.querySelector("#patient");
+if (patient) addEventListener("load", () => setTimeout(() => location.replace(patient.href)));
+
 // The outcome of an action is news once: a reload or a copied link must not repeat it.
 const address = new URL(location.href);
-if (address.searchParams.has("did")) {
-  for (const name of ["did", "changed"]) address.searchParams.delete(name);
+if (address.searchParams.has("did") || address.searchParams.has("patient")) {
+  for (const name of ["did", "changed", "deliveries", "patient"]) address.searchParams.delete(name);
   history.replaceState(null, "", address);
 }
