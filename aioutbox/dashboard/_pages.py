@@ -84,6 +84,7 @@ async def record(visit: Visit) -> Response:
     why = await visit.admin.why(id, subscription=visit.get("subscription"))
     if (found := why.record) is None:
         return visit.problem(404, "No such record", str(why))
+    of_all = await visit.admin.why(id) if visit.get("subscription") else why
     # A refresh reads a payload, which may be large, only if something has happened to the record.
     events = [(one.failed_at, one.done_at) for one in found.deliveries], found.replay, found.erased
     version = sha256(repr(events).encode()).hexdigest()[:16]
@@ -93,6 +94,7 @@ async def record(visit: Visit) -> Response:
         "record",
         why=why,
         record=found,
+        explanations=[of_all, *of_all.others],
         version=version,
         stored=stored,
         headers=masked(stored.headers) if stored else {},

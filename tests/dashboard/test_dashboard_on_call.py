@@ -81,6 +81,7 @@ async def test_a_rows_subscription_is_kept_through_links_buttons_and_redirects(a
     (row,) = [row for row in keys.split("<tr>") if f"→ {name}" in row]
 
     page = await client.get(re.search(r'"(record\?[^"]*)"', row)[1].replace("&amp;", "&"))
+    assert re.search("Deliveries .* mail failed .* search failed", words(page))
     question = await client.get(target(page, "confirm?verb=skip"))
     assert target(question, "record?").endswith(f"subscription={name}")
     after = await client.post(target(page, "change?verb=requeue"))

@@ -79,9 +79,11 @@ BEGIN ATOMIC
                    > w.started_at + interval '2 seconds') IS NOT TRUE AS awaits_report
         FROM (SELECT * FROM queue WHERE ctid = ANY (retrying) OFFSET 0) q
         LEFT JOIN watching w USING (subscription)
-        LEFT JOIN (SELECT * FROM lately_delivered() WHERE retrying <> '{}') d
-            USING (subscription, topic, tenant)
-        WHERE q.first_failed_at > coalesce(d.at, '-infinity')
+        -- A map and not a join, which stale statistics would turn into a nested loop.
+        WHERE q.first_failed_at > coalesce((
+            (SELECT jsonb_object_agg((d.subscription, d.topic, d.tenant)::text, d.at)
+             FROM lately_delivered() d) ->> (subscription, topic, tenant)::text
+        )::timestamptz, '-infinity')
     )
     SELECT subscription, topic, tenant, coalesce(r.kind, 'failing'),
            -- If the relay saw a record fail long before its report, the flow delivered in between.

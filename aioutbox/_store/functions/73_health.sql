@@ -70,13 +70,15 @@ BEGIN
             -- tenant may have topics of its own.
             SELECT t.*, dense_rank() OVER (PARTITION BY subscription, scope ORDER BY began, tenant)
             FROM (SELECT f.*, scope,
-                         min(f.since) OVER (PARTITION BY subscription, scope, tenant) AS began
-                  FROM troubles f, unnest(ARRAY[f.topic, '']) scope WHERE f.tenant <> '') t
-            LEFT JOIN (SELECT subscription, scope, max(d.at) AS at
-                       FROM delivered d, unnest(ARRAY[d.topic, '']) scope
-                       WHERE EXISTS (SELECT FROM troubles WHERE tenant <> '')
-                       GROUP BY 1, 2) d USING (subscription, scope)
-            WHERE t.began > coalesce(d.at, '-infinity')
+                         min(f.since) OVER (PARTITION BY subscription, scope, tenant) AS began,
+                         max(f.at) OVER (PARTITION BY subscription, scope) AS delivered_at
+                  FROM (SELECT subscription, topic, tenant, since, error, NULL AS at
+                        FROM troubles WHERE tenant <> ''
+                        UNION ALL
+                        SELECT subscription, topic, '', NULL, NULL, at FROM delivered
+                        WHERE EXISTS (SELECT FROM troubles WHERE tenant <> '')) f,
+                       unnest(ARRAY[f.topic, '']) scope) t
+            WHERE t.began > coalesce(t.delivered_at, '-infinity')
         ), outages AS MATERIALIZED (
             -- One tenant's trouble is its own, and with the second it is an outage. The first
             -- tenant is part of that only if it has the same error.
@@ -197,8 +199,9 @@ BEGIN
                     'error', (array_agg(q.last_error ORDER BY q.first_failed_at))[1])
                 FROM (SELECT * FROM queue
                       WHERE ctid = ANY (ARRAY(SELECT unnest(retrying) FROM seen)) OFFSET 0) q
-                JOIN flows f USING (subscription, topic, tenant)
-                WHERE f.kind IS NULL AND f.pauses = '{}'
+                WHERE (subscription, topic, tenant) NOT IN (
+                          SELECT f.subscription, f.topic, f.tenant FROM flows f
+                          WHERE f.kind IS NOT NULL OR f.pauses <> '{}')
                   AND q.attempts > 2 AND q.failed_at > q.first_failed_at + interval '2 seconds'
                 GROUP BY subscription, topic ORDER BY min(q.first_failed_at) LIMIT most_topics),
             'pauses', ARRAY(
@@ -211,13 +214,14 @@ BEGIN
                 GROUP BY w.pause ORDER BY sum(w.count) DESC, (w.pause).paused_at LIMIT most_topics),
             'blocked_keys', ARRAY(
                 SELECT describe_blocked_key(k.subscription, k.key_hash, k.waiting)::jsonb
-                       || jsonb_build_object('trouble', k.trouble)
+                       || jsonb_build_object('trouble', (
+                           SELECT t.kind FROM troubles t WHERE t.subscription = k.subscription
+                             AND t.topic = k.flow[1] AND t.tenant = k.flow[2]))
                 FROM (SELECT subscription, s.key_hash, sum(s.count)::bigint - 1 AS waiting,
-                             min(t.kind) FILTER (WHERE s.retrying IS NOT NULL) AS trouble,
+                             min(ARRAY[topic, tenant]) FILTER (WHERE s.retrying <> '{}') AS flow,
                              row_number() OVER (PARTITION BY sum(s.failed) IS NULL
                                                 ORDER BY sum(s.count) DESC, s.key_hash) AS place
-                      FROM seen s LEFT JOIN troubles t USING (subscription, topic, tenant)
-                      WHERE s.key_hash IS NOT NULL GROUP BY 1, 2
+                      FROM seen s WHERE s.key_hash IS NOT NULL GROUP BY 1, 2
                       HAVING sum(s.failed) > 0 OR count(s.retrying) > 0 AND sum(s.count) > 1) k
                 WHERE k.place <= most_others)));
 END $$;
