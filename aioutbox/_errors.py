@@ -44,7 +44,15 @@ class BrokerError(OutboxError):
 
 
 class TransientError(BrokerError):
-    """The destination is at fault: try again, after `retry_after` if that is given."""
+    """A broker raises this when the destination is at fault. The record is retried.
+
+    Args:
+        message: What went wrong. Operators see it, so keep credentials and payloads out.
+        retry_after: How long the record waits, up to the policy's `max_delay`. Left out, the policy
+            decides.
+        code: The destination's own name for its answer, such as an HTTP status. The record's
+            history keeps it.
+    """
 
     def __init__(
         self,
@@ -68,19 +76,46 @@ class TransientError(BrokerError):
 
 
 class ThrottledError(TransientError):
-    """The destination asks for less. The record's whole flow rests, and it is charged nothing."""
+    """A broker raises this when the destination asks for less. No attempt is counted.
+
+    Every relay then holds back all records of the same topic and tenant.
+
+    Args:
+        message: What went wrong. Operators see it, so keep credentials and payloads out.
+        retry_after: How long to hold them back, up to an hour. Left out, it is 1 second, and grows
+            to 60 while the destination keeps refusing.
+        code: The destination's own name for its answer, such as an HTTP status. The record's
+            history keeps it.
+    """
 
 
 class NoRouteError(TransientError):
-    """This relay has no broker for the topic. The record waits for a relay that has one."""
+    """A router raises this when it has no broker for the topic. No attempt is counted.
+
+    The record waits for a relay that has a route. Operators see the `message`. The relay ignores
+    `retry_after`, and `code` is as in `TransientError`.
+    """
 
 
 class PermanentError(BrokerError):
-    """The record is at fault: no retry can help, so it becomes `FAILED`."""
+    """A broker raises this, with a message, when the record is at fault and no retry can help.
+
+    The record becomes `FAILED`, and holds up its key until someone requeues or skips it.
+
+    Args:
+        code: The destination's own name for its answer, such as an HTTP status. The record's
+            history keeps it.
+    """
 
 
 class Discard(BrokerError):
-    """Nobody wants the record: it is done without being sent, and holds no key."""
+    """A broker raises this when nobody wants the record. It is done unsent, and its key goes on.
+
+    Args:
+        reason: Why it was dropped. Operators see it, so keep credentials and payloads out.
+        code: The destination's own name for its answer, such as an HTTP status. The record's
+            history keeps it.
+    """
 
     def __init__(self, reason: str, *, code: int | str | None = None) -> None:
         super().__init__(reason, code=code)

@@ -53,7 +53,7 @@ class Handlers:
         return tuple(self._table.by_pattern)
 
     def on(self, *patterns: str) -> Callable[[_Function], _Function]:
-        """Register the decorated function for topics that match, such as "orders.*".
+        """Register the decorated function for topics that match `patterns`, such as "orders.*".
 
         A topic has one handler: the one that names it exactly, or else the first that matches.
         The first parameter gets the payload, decoded as its annotation says: `bytes`, `str`, plain

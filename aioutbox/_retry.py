@@ -80,7 +80,7 @@ class RetryPolicy:
         self._stop = stop
 
     async def call(self, fn: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        """Await `fn(*args, **kwargs)` with retries. The error that ends it is raised as itself."""
+        """Await `fn` with `args` and `kwargs`, and retry it. The last error is raised as itself."""
         accepts = self._is_transient or _transient.is_transient
 
         async def attempt() -> T:

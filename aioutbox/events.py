@@ -34,7 +34,9 @@ class HeaderSource(Protocol):
 class HandlerWrapper(Protocol):
     """A hook that also surrounds each call of a handler, such as with a span of the trace."""
 
-    def around_handler(self, topic: str, record: Delivery, /) -> AbstractContextManager[object]: ...
+    def around_handler(self, topic: str, record: Delivery, /) -> AbstractContextManager[object]:
+        """Return a context manager, inside which the handler is then called."""
+        ...
 
 
 @dataclass(frozen=True, slots=True)

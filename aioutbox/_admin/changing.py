@@ -31,10 +31,11 @@ class ChangeCalls(Calls):
         on_progress: Progress = None,
         **filters: Unpack[Filters],
     ) -> Matches:
-        """The records that a change with these filters would take now. Pass the result to one.
+        """Find the records that a change with these `filters` would take. Pass the result to one.
 
-        Records that are written, or that fail, after `as_of` are left out. That is the start of
-        the search, unless an earlier result's is given.
+        Records that are written, or that fail, after `as_of` are left out. That is the start of the
+        search, unless you pass the `as_of` of an earlier result. `on_progress` is called with the
+        running total after each batch.
         """
         packed, total = bytearray(), 0
         with self._connected():
@@ -49,31 +50,52 @@ class ChangeCalls(Calls):
     async def requeue(
         self, *ids: UUID | str | Matches, on_progress: Progress = None, **filters: Unpack[Filters]
     ) -> int:
-        """Retry failed or retrying records now, in their place; replay done ones.
+        """Retry failed or retrying records now, or send done ones again. Return how many changed.
 
-        A skipped record is replayed only by its id, or if the filter `skipped` asks for it.
+        The count is of deliveries. Records that a relay holds are left alone. A skipped record is
+        sent again only by its id, or if the filter `skipped` or `outcome` asks for it.
 
-        Like `skip` and `fail`, it takes ids, filters or a result of `select`, and returns how many
-        deliveries changed. Filters alone match `FAILED` unless `status` or `outcome` says
-        otherwise. Beside ids they match any status, a record must match both, and a cancelled one
-        is not sent. Records under a live lease are left alone.
+        Args:
+            *ids: The records' ids, or one result of `select`.
+            on_progress: It is called with the running total after each batch.
+            **filters: Alone, they match failed records unless `status` or `outcome` says otherwise.
+                Beside ids they match any status, a record must match both, and a cancelled record
+                is not sent.
         """
         return await self._change("requeue", ids, filters, on_progress)
 
     async def skip(
         self, *ids: UUID | str | Matches, on_progress: Progress = None, **filters: Unpack[Filters]
     ) -> int:
-        """Make records `DONE` without publishing them, which frees their keys."""
+        """Make records done without publishing them, so that their keys go on. Return how many.
+
+        Args:
+            *ids: The records' ids, or one result of `select`.
+            on_progress: It is called with the running total after each batch.
+            **filters: These select records as they do for `requeue`.
+        """
         return await self._change("skip", ids, filters, on_progress)
 
     async def fail(
         self, *ids: UUID | str | Matches, on_progress: Progress = None, **filters: Unpack[Filters]
     ) -> int:
-        """Make pending records `FAILED`. Each then holds its key."""
+        """Make pending records `FAILED`, so that each holds up its key. Return how many changed.
+
+        Args:
+            *ids: The records' ids, or one result of `select`.
+            on_progress: It is called with the running total after each batch.
+            **filters: These select records as they do for `requeue`.
+        """
         return await self._change("fail", ids, filters, on_progress)
 
     async def prune(self, retention: Retention, *, on_progress: Progress = None) -> int:
-        """Forget records, and their ids, that became `DONE` over `retention` ago or before it."""
+        """Forget done records and their ids, and return how many there were.
+
+        Args:
+            retention: Records go if they have been done for longer than this, or since before this
+                `datetime`. The retentions of the subscriptions are ignored.
+            on_progress: It is called with the running total after each batch.
+        """
         total = 0
         with self._connected():
             # The cutoff stands still, or a busy relay would keep this going for ever.

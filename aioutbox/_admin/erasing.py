@@ -44,13 +44,17 @@ class EraseCall(Calls):
     ) -> int:
         """Remove records' payload, headers, key and errors, and never send them again.
 
-        It takes ids, filters or a result of `select`, and returns how many records it erased.
-        Filters match every status, and beside ids a record must match both. Each record's id,
-        topic, tenant and times stay until it is pruned. It waits for records that a relay holds,
-        and after `patience` raises `EraseIncompleteError`.
+        Return how many records were erased. Each record's id, topic, tenant and times stay until it
+        is pruned. An erase cannot reach what brokers and consumers have, logs, backups and archived
+        WAL, or the old versions of rows, which stay in PostgreSQL's files until vacuum reuses their
+        space.
 
-        It cannot reach what brokers and consumers have, logs, backups and archived WAL, or the
-        old versions of rows, which stay in PostgreSQL's files until vacuum reuses their space.
+        Args:
+            *ids: The records' ids, or a result of `select`.
+            patience: How long to wait for records that a relay holds. After that, this raises
+                `EraseIncompleteError`.
+            on_progress: It is called with the running total after each batch.
+            **filters: They match records of every status. Beside ids, a record must match both.
         """
         allowed = seconds("patience", patience, allow_zero=True)
         erased, deadline = 0, None

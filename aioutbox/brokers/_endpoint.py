@@ -34,9 +34,11 @@ _LEGAL_IN_URL = "%/?:@!$&'()*+,;=[]"
 
 @dataclass(frozen=True, slots=True)
 class Endpoint:
-    """Where one record goes. `secret` and `headers` are as in `WebhookBroker`.
+    """Where one record goes. A `WebhookBroker`'s `resolve` returns it.
 
-    Raises `ConfigurationError` if no request could be made of it. The address is judged later.
+    `url` is where the request is sent, `secret` signs it, and `headers` are added to it. A value
+    from which no request could be made raises `ConfigurationError` here. Whether the address is
+    allowed is judged when the request is sent.
     """
 
     url: str = field(repr=False)

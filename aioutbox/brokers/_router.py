@@ -41,6 +41,7 @@ class Router:
         return broker.broker_for(topic) if is_router(broker) else broker
 
     async def publish(self, topic: str, payload: bytes, *, record: Delivery) -> None:
+        """Send the record through the broker of its topic."""
         traits = self._traits[id(self._match(topic))]
         await traits.publish(topic, payload, **({"record": record} if traits.takes_record else {}))
 

@@ -24,10 +24,13 @@ _RESERVED = _headers.reserved_names()
 
 
 class KafkaBroker(Adapter[Session, Message]):
-    """Produces to the Kafka topic of the same name, with the key as the partition key.
+    """Produces each record to the Kafka topic of the same name, with its key as partition key.
 
-    `url` is `kafka://host:port,host:port` or a list of `host:port`. `options` are librdkafka's
-    properties with underscores for dots, as in `ssl_ca_location=`.
+    Args:
+        url: Either `kafka://host:port,host:port` or a list of `host:port`.
+        ack_timeout: How long the relay waits for an acknowledgement before it retries.
+        **options: These are librdkafka's properties with underscores for dots, as in
+            `ssl_ca_location=`.
     """
 
     _name = "Kafka"
@@ -49,6 +52,7 @@ class KafkaBroker(Adapter[Session, Message]):
     async def publish_many(
         self, topic: str, payloads: Sequence[bytes], *, records: Sequence[Delivery]
     ) -> Sequence[Outcome]:
+        """Return None for each record that Kafka acknowledged, and the error for any other."""
         if _TOPIC.fullmatch(topic):
             return await super().publish_many(topic, payloads, records=records)
         why = "The topic is not a Kafka topic's name. Use up to 249 of A-Z a-z 0-9 . _ -"

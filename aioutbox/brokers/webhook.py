@@ -22,6 +22,7 @@ from aioutbox import (
 from aioutbox._extras import needs_extra
 from aioutbox._loops import AtLoopEnd, PerLoop
 from aioutbox._options import Duration, count, seconds
+from aioutbox._public import claim_exports
 from aioutbox.brokers._adapter import close_quietly, was_closed
 from aioutbox.brokers._addresses import AddressGuard, Network
 from aioutbox.brokers._http_status import answer_start, status_in
@@ -57,17 +58,26 @@ class _LoopState:
 
 
 class WebhookBroker:
-    """POSTs every topic to `url`, or each record to where `resolve` says. It follows no redirect.
+    """Sends each record as a POST request. Only a 2xx answer counts, and no redirect is followed.
 
-    `secret` signs each request as Standard Webhooks says: `whsec_...`, the key's bytes, or a list
-    during a rotation. `headers` go with every request. `session` is the application's own, which
-    is never closed. An answer in `permanent_statuses` fails the record; any other is retried.
+    There is no `publish_many`, because in a batch one request that hangs would repeat the others.
 
-    `await resolve(topic, record)` gives each attempt's `Endpoint`, or raises `Discard`. Its URL is
-    not trusted: only public addresses are connected to, and those in `allow_networks`. The relay
-    sends each tenant at most `max_per_tenant` requests at once, which is then 16 unless given.
-
-    There is no `publish_many`: in a batch, one request that hangs would repeat the others.
+    Args:
+        url: Where every record goes. Pass either this or `resolve`.
+        resolve: `await resolve(topic, record)` returns the `Endpoint` for each attempt, or raises
+            `Discard`. Its URL is not trusted, so only public addresses are connected to.
+        allow_networks: Private networks that the URLs from `resolve` may lead to all the same.
+        secret: Signs each request as Standard Webhooks says. It is `whsec_...`, the key's bytes, or
+            a list of keys while you rotate them.
+        headers: These are sent with every request, as for `Authorization`.
+        session: Your own aiohttp session, which is never closed.
+        max_concurrency: The most requests in flight. The default is 64, or 512 with `resolve`.
+        max_per_tenant: The most requests that one relay has in flight for a tenant. The default is
+            no limit, or 16 with `resolve`.
+        permanent_statuses: An answer with one of these statuses makes the record `FAILED`.
+        ssl: How TLS is verified, as in aiohttp.
+        proxy: The URL of an HTTP proxy. The variable `HTTPS_PROXY` is not read.
+        ack_timeout: How long the relay waits for an answer before it retries.
     """
 
     def __init__(
@@ -266,3 +276,6 @@ def _retry_after(header: str | None) -> float | None:
     except (ValueError, OverflowError):
         return None
     return min(wait, _MAX_RETRY_AFTER) if wait > 0 else None
+
+
+claim_exports(__name__)

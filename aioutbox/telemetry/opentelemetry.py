@@ -20,9 +20,13 @@ _Headers: TypeAlias = Mapping[str, object] | Iterable[tuple[str, object]] | None
 class OpenTelemetryHook:
     """Stores the writer's trace context in each record, and makes a span for each attempt.
 
-    Pass it as `Outbox(hooks=[...])`, and to any `Writer(hooks=[...])` of your own. The provider
-    and the propagator default to the global ones. `system` is the spans' `messaging.system`.
-    Baggage is stored only if a propagator is given.
+    Pass it as `Outbox(hooks=[...])`, and to any `Writer(hooks=[...])` of your own.
+
+    Args:
+        tracer_provider: Makes the spans. Left out, it is the global provider.
+        system: The spans' `messaging.system`, such as "kafka".
+        propagator: Turns the context into headers. Left out, it is the global propagator, but
+            baggage is not stored, because it would reach every receiver.
     """
 
     def __init__(

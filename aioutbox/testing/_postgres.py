@@ -111,7 +111,7 @@ class ThrowawayPostgres:
             time.sleep(0.01)
 
     def stop(self, mode: Literal["fast", "immediate"] = "fast") -> None:
-        """Stop the server and keep its data. After "immediate" it starts as after a crash."""
+        """Stop the server and keep its data. The `mode` "immediate" stops it as a crash would."""
         if mode not in _STOP_SIGNALS:
             raise ConfigurationError(f"mode={mode!r} is unknown. Pass 'fast' or 'immediate'.")
         if self._process:

@@ -37,6 +37,7 @@ class WrittenRecord:
     expires_at: datetime | None
 
     def json(self) -> Any:
+        """Return the payload, decoded as JSON."""
         return json.loads(self.payload)
 
 
@@ -49,9 +50,10 @@ def written(
     conn: AsyncConnectionLike, *, committed: bool = ..., schema: str = ...
 ) -> Awaitable[list[WrittenRecord]]: ...
 def written(conn: object, *, committed: bool = False, schema: str = DEFAULT_SCHEMA) -> object:
-    """The records written in the open transaction of `conn`, in order. Await it if `conn` is async.
+    """List the records written in the open transaction of `conn`. Await it if `conn` is async.
 
-    With `committed`, those of finished transactions too, and no transaction need be open.
+    With `committed`, the records of finished transactions are listed too, and no transaction need
+    be open. `schema` names the outbox.
     """
     statement = Statement.from_template(template("written"), schema)
     statement = replace(statement, needs_transaction=not flag("committed", committed))
@@ -63,7 +65,10 @@ def clear(conn: SyncConnectionLike, *, schema: str = ...) -> None: ...  # type: 
 @overload
 def clear(conn: AsyncConnectionLike, *, schema: str = ...) -> Awaitable[None]: ...
 def clear(conn: object, *, schema: str = DEFAULT_SCHEMA) -> object:
-    """Delete every record, pause and inbox id. Await it if `conn` is async. It never commits."""
+    """Delete every record, pause and inbox id of the outbox in `schema`. It never commits.
+
+    Await it if `conn` is async.
+    """
     return _with_tables_locked(conn, schema, template("clear"))
 
 
