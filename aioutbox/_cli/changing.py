@@ -101,26 +101,32 @@ def status_command(verb: Verb) -> Callable[..., None]:
                 f"{expected - records:,} of the {expected:,} did not change: under a lease, "
                 f"no longer {selection.status}, or with nothing to {verb}."
             )
-        if records < len(named):
-            if verb == "requeue":
-                asyncio.run(_name_scheduled(admin, named, selection.subscription))
+        unexplained = len(named) - records
+        if unexplained > 0 and verb == "requeue":
+            unexplained -= asyncio.run(_name_scheduled(admin, named, selection.subscription))
+        if unexplained > 0:
             output.complain(
-                f"{len(named) - records:,} of {len(named):,} did not change: unknown, "
+                f"{unexplained:,} of {len(named):,} did not change: unknown, "
                 f"{'left out by the filters, ' * bool(filters)}under a lease, "
                 f"or with nothing to {verb}. See "
                 f"{command(target.schema, 'why', *named if len(named) == 1 else ['ID'])}."
             )
+        if records < len(named):
             raise typer.Exit(1)
 
     change.__doc__ = VERBS[verb].help
     return change
 
 
-async def _name_scheduled(admin: Admin, ids: set[UUID], subscription: str | None) -> None:
-    for id in sorted(ids)[:_MOST_EXPLAINED]:
-        why = await admin.why(id, subscription=subscription)
-        if why.reason is Reason.SCHEDULED:
-            output.complain(f"{id}: {why.summary} A requeue never sends a record before its time.")
+async def _name_scheduled(admin: Admin, ids: set[UUID], subscription: str | None) -> int:
+    """Returns how many of the records are scheduled."""
+    whys = {
+        id: await admin.why(id, subscription=subscription) for id in sorted(ids)[:_MOST_EXPLAINED]
+    }
+    scheduled = {id: why for id, why in whys.items() if why.reason is Reason.SCHEDULED}
+    for id, why in scheduled.items():
+        output.complain(f"{id}: {why.summary} A requeue does not bring that time forward.")
+    return len(scheduled)
 
 
 async def _why_none(admin: Admin, filters: dict[str, Any]) -> str:

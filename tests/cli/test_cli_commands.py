@@ -279,3 +279,4 @@ async def test_a_requeue_of_a_scheduled_record_says_that_it_is_scheduled(app, cl
     result = await cli("requeue", record.id)
     assert result.code == 1
     assert f"{record.id}: It is scheduled for" in result.err
+    assert "unknown" not in result.err

@@ -4,7 +4,14 @@ from datetime import timedelta
 
 import pytest
 
-from aioutbox import ConfigurationError, Inbox, InvalidRecordError, Record, RetryPolicy
+from aioutbox import (
+    ConfigurationError,
+    Inbox,
+    InvalidRecordError,
+    Record,
+    RetryPolicy,
+    TransientError,
+)
 
 
 async def test_an_outbox_stores_durations_that_were_given_as_text(app):
@@ -15,6 +22,7 @@ async def test_an_outbox_stores_durations_that_were_given_as_text(app):
 
 def test_a_policy_and_a_record_take_text():
     assert RetryPolicy(delay="250ms", jitter=False).next_delay(OSError(), 1) == 0.25
+    assert TransientError("Later.", "2m").retry_after == 120
     record = Record("t", 1, deliver_at="1d", expires_at="1w")
     assert (record.deliver_at, record.expires_at) == (timedelta(1), timedelta(7))
 

@@ -14,10 +14,12 @@ from aioutbox import (
     RetryPolicy,
     Status,
     ThrottledError,
+    Writer,
     events,
 )
 from aioutbox.testing import advance, written
 from tests.support.harness import hang, numbered, raising
+from tests.support.holds import holding_rows
 
 
 async def later(app, duration):
@@ -173,6 +175,28 @@ async def test_a_running_relays_throttle_is_shortened(app):
     assert await app.status(record) is Status.PENDING
     await later(app, "30m")
     await app.events.delivered(1, within=10)
+
+
+async def test_a_stored_rest_does_not_shorten_a_throttle_that_is_not_yet_stored(app):
+    throttle = asyncio.Event()
+
+    async def script(call):
+        await throttle.wait()
+        raise ThrottledError("Later.", retry_after="50m")
+
+    app.broker.script = script
+    await app.write(Record("t", 1))
+    await app.start(publish_timeout=60)
+    await app.broker.called(1)
+    async with holding_rows(app, "INSERT", "claim") as hold:
+        async with app.pool.acquire() as conn, conn.transaction():
+            await advance(conn, "1s")
+            await Writer().write(conn, Record("t", 2))
+        # The claim of that record will bring the ended rest, after the throttle has begun.
+        await hold.reached()
+        throttle.set()
+    await app.eventually("SELECT count(*) FROM aioutbox.rest WHERE until > now()")
+    assert len(app.broker.calls) == 1
 
 
 @pytest.mark.parametrize("limit", ["rate_limit", "tenant_rate_limit"])
