@@ -52,6 +52,7 @@ class Publisher:
         self._workers: list[_Worker] = []
         self._idle: list[asyncio.Future[None]] = []
         self._slice_end = 0.0
+        self._started_in_slice = 0
         self._exhausted = False
         self._watch: asyncio.TimerHandle | None = None
         self._closed = False
@@ -88,6 +89,7 @@ class Publisher:
                 self._exhausted = call is None
                 if call is None:
                     break
+                self._started_in_slice += 1
                 if call.alone or call.has_expired_rows:
                     results = await self._publish_with_care(worker, call)
                 else:
@@ -200,12 +202,13 @@ class Publisher:
 
     def _close_slice(self) -> None:
         """Runs on the loop's turn after any worker ran, and does once what they left to be done."""
-        self._slice_end = 0.0
+        started, self._started_in_slice, self._slice_end = self._started_in_slice, 0, 0.0
         if self._closed:
             return
         if not self._exhausted:
             # The workers double while their calls wait. A broker that never waits needs only one.
-            self.wake(max(1, self._scheduler.calls))
+            # More than this slice could start would only find the next one over, and go idle again.
+            self.wake(max(1, min(started, self._scheduler.calls)))
         self._keep_watch()
         self._after_slice()
 
