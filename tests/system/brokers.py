@@ -15,6 +15,7 @@ ERRORS = {
     "no route": lambda: NoRouteError("Not through this relay."),
 }
 FAULTS = [*ERRORS, "hang", "wrong length"]
+LISTED_AS = {TransientError: "failed", PermanentError: "failed", ThrottledError: "throttled"}
 
 
 class Destination:
@@ -74,7 +75,9 @@ class OneAtATime:
                 Publish(to.subscription, topic, payload, record, span, place)
                 for place, (payload, record) in enumerate(zip(payloads, records, strict=True))
             ]
+            number = len(to.history.publishes) + 1
             for publish in call:
+                publish.call = number
                 to.history.add_publish(publish)
             faults = [to.fault_for(publish) for publish in call]
             if "hang" in faults:
@@ -82,10 +85,12 @@ class OneAtATime:
             if to.latency:
                 await asyncio.sleep(to.latency * to.rng.random())
         errors = [to.error_for(*each) for each in zip(call, faults, strict=True)]
+        for error in filter(None, errors):
+            error.code = number
         if raises and (error := next(filter(None, errors), None)):
             # An error for a call of several records does not say which one is at fault.
             if len(call) == 1:
-                call[0].answer = answer_of(error)
+                call[0].answer, call[0].listed_as = answer_of(error), LISTED_AS.get(type(error))
             raise error
         if not raises and "wrong length" in faults:
             return errors[1:]

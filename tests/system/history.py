@@ -163,6 +163,10 @@ class Publish:
     span: Span
     place: int
     answer: Answer = Answer.NOT_ACKNOWLEDGED
+    call: int = 0
+    """Numbers the calls. An error has its call's number as its code."""
+    listed_as: str | None = None
+    """What the record's history must call it, if it surely failed."""
     is_ambiguous: bool = False
     """An error behind a discarded record of its key may only mean that the broker stopped there."""
 
@@ -177,6 +181,9 @@ class History:
         self.steps = []
         self.operations = []
         self.pauses = []
+        self.resends = []
+        """The subscription and span of each requeue by outcome, and the `replay` of each id that
+        was seen to have that outcome just before."""
         self.subscriptions = []
         self.publishes = []
         self.stored = {}

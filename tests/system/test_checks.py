@@ -8,7 +8,7 @@ import pytest
 
 from aioutbox import Delivery, Record
 from tests.system import checks
-from tests.system.checks import arrival, memory, order, sending
+from tests.system.checks import arrival, memory, order, sending, telling
 from tests.system.history import (
     HOUR,
     Answer,
@@ -48,7 +48,9 @@ class Story:
     def write(self, topic="t", **fields):
         record = Record(topic, f"r{len(self.history.steps)}", **fields)
         self.step("write", record.id, record)
-        self.history.stored[record.id] = SimpleNamespace(erased=False, payload=record.payload)
+        self.history.stored[record.id] = SimpleNamespace(
+            erased=False, payload=record.payload, replay=0, history=[]
+        )
         return record
 
     def operate(self, verb, record, **filters):
@@ -93,6 +95,12 @@ def send_other_topic(story):
 def send_cancelled(story):
     story.step("cancel", (record := story.write()).id)
     story.publish(record)
+
+
+def resend_cancelled(story):
+    story.step("cancel", (record := story.write()).id)
+    story.operate("requeue", record, subscription="mail")
+    story.publish(record, replay=1)
 
 
 def send_erased(story):
@@ -145,6 +153,21 @@ def refuse_cancel(story):
     story.step("cancel", story.write(deliver_at=timedelta(seconds=HOUR)).id, answer=False)
 
 
+def invent_a_success(story):
+    entry = SimpleNamespace(subscription="mail", outcome="delivered", code=None)
+    story.history.stored[story.write().id].history.append(entry)
+
+
+def leave_out_a_failure(story):
+    story.publish(story.write())
+    story.history.publishes[-1].listed_as = "failed"
+
+
+def leave_given_up(story):
+    seen = {story.write().id: 0}
+    story.history.resends.append((story.mail, story.span(), seen))
+
+
 FOUND_BY = {
     lose: arrival.every_record_arrives,
     leave_out_of_history: arrival.every_record_arrives,
@@ -153,6 +176,7 @@ FOUND_BY = {
     send_empty: sending.only_what_was_committed,
     send_other_topic: sending.only_to_its_subscriptions,
     send_cancelled: sending.never_after_a_cancel,
+    resend_cancelled: sending.never_after_a_cancel,
     send_erased: sending.never_after_an_erase,
     send_early: sending.only_in_its_time,
     send_expired: sending.only_in_its_time,
@@ -164,6 +188,9 @@ FOUND_BY = {
     forget_id: memory.ids_are_remembered,
     prune_early: memory.records_are_kept_whole_or_erased,
     refuse_cancel: memory.what_waits_can_be_cancelled,
+    invent_a_success: telling.histories_invent_nothing,
+    leave_out_a_failure: telling.histories_list_each_failure,
+    leave_given_up: telling.what_was_given_up_is_sent_again,
 }
 
 

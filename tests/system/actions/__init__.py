@@ -18,6 +18,8 @@ SOMETIMES = {
     operating.fail: 2,
     operating.retry_failed: 3,
     operating.replay: 4,
+    operating.resend: 2,
+    operating.send_given_up: 3,
     operating.erase: 2,
     operating.prune: 1,
     operating.pause: 3,

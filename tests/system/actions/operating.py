@@ -50,6 +50,25 @@ async def replay(world, rng):
     await change_status(world, rng, "requeue", "done")
 
 
+async def resend(world, rng):
+    """A customer's button, which may be pressed with another tenant's id."""
+    async with world.some_reader(rng) as reader:
+        if reader:
+            theirs = {"tenant": rng.choice(TENANTS[1:]), "subscription": reader.name}
+            await operate(world, "requeue", world.some_id(rng), **theirs)
+
+
+async def send_given_up(world, rng):
+    async with world.some_reader(rng) as reader:
+        if reader:
+            which = {"outcome": rng.choice(["expired", "discarded"]), "subscription": reader.name}
+            which |= rng.choice([{}, {"tenant": rng.choice(TENANTS[1:])}])
+            seen = {one.id: one.replay for one in await world.admin.list(**which)}
+            with timed() as span:
+                await operate(world, "requeue", **which)
+            world.history.resends.append((reader.subscription, span, seen))
+
+
 async def erase(world, rng):
     which = {"id": world.some_id(rng)} if rng.random() < 0.7 else some_filters(world, rng)
     await operate(world, "erase", **which)

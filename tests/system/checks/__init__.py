@@ -4,7 +4,7 @@ It knows nothing of the tables, and allows every order of events that the spans 
 machine can hide a breach, but cannot make one. To add a check, list it here.
 """
 
-from tests.system.checks import arrival, memory, order, sending
+from tests.system.checks import arrival, memory, order, sending, telling
 
 # A run goes on until these are content, or its patience ends.
 EVENTUALLY = [
@@ -24,6 +24,9 @@ ALWAYS = [
     memory.ids_are_remembered,
     memory.records_are_kept_whole_or_erased,
     memory.what_waits_can_be_cancelled,
+    telling.histories_invent_nothing,
+    telling.histories_list_each_failure,
+    telling.what_was_given_up_is_sent_again,
 ]
 
 

@@ -34,9 +34,10 @@ def only_to_its_subscriptions(history):
             yield f"{to.name} got {write}, whose topic it did not take."
 
 
-def replayed_by_id(history, publish, write):
+def replayed_by_id(history, publish, write, filters=()):
+    """With none but these filters beside the id."""
     return publish.record.replay > 0 and any(
-        replay.id and replay.span.began < publish.span.began
+        replay.id and replay.filters.keys() <= {*filters} and replay.span.began < publish.span.began
         for replay in history.changes_to(write, "requeue")
     )
 
@@ -74,7 +75,7 @@ def never_after_an_erase(history):
 
 def only_in_its_time(history):
     for publish, write in sent(history):
-        if replayed_by_id(history, publish, write):
+        if replayed_by_id(history, publish, write, ["status", "subscription"]):
             continue
         delay, lifetime, at = write.record.deliver_at, write.record.expires_at, publish.span.began
         if delay and at < write.transaction.began + delay.total_seconds():
