@@ -16,9 +16,6 @@ from aioutbox._store.rows import Claimed, Outcomes, Parking, Settled
 from aioutbox.events import Claimed as ClaimedEvent
 from aioutbox.events import Expired
 
-# After a claim of this many bytes, or of half a batch, more is likely to wait.
-_LARGE_CLAIM_BYTES = 4 * 1024 * 1024
-
 
 class Listener(Protocol):
     def after_claim(self, answer: Claimed | None) -> None: ...
@@ -98,12 +95,13 @@ class Loop:
         this_round.got_on = bool(
             answer.rows_met or tidied or scheduler.waiting_flows < were_waiting
         )
+        # After a claim that was half full, more is likely to wait.
         this_round.has_more = (
-            answer.stirred
+            answer.may_find_more
             or 2 * len(answer.rows) >= demand.rows
-            or bytes_of(answer.rows) >= _LARGE_CLAIM_BYTES
+            or 2 * bytes_of(answer.rows) >= demand.enough_bytes
             # The claim could serve nothing, but it found flows.
-            or (not any(demand.share_rows) and scheduler.waiting_flows > were_waiting)
+            or (not any(demand.lane_rows) and scheduler.waiting_flows > were_waiting)
         )
 
     async def _tidy(self, answer: Claimed, parking: Parking) -> bool:

@@ -166,7 +166,7 @@ class RelayStore:
             oversize=report["oversize"],
             rests=report["rests"] or (),
             paces=report["paces"] or {},
-            stirred=report["stirred"],
+            may_find_more=report["may_find_more"],
             has_rechecks=report["bookmark"]["recheck"] is not None,
             backfilling=report["backfilling"],
             due_in=report["due_in"],

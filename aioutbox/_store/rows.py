@@ -13,6 +13,9 @@ from aioutbox._broker import Delivery
 from aioutbox._errors import PermanentError
 
 ReturnState: TypeAlias = Literal["ready", "due", "behind", "failed"]
+
+ENOUGH_BYTES = 8 * 1024 * 1024
+"""A claim stops when it has this much. On a slow link, a larger one would outlast its timeout."""
 FailureKind: TypeAlias = Literal["failed", "throttled"]
 
 
@@ -48,6 +51,7 @@ class Row(NamedTuple):
     decoded_id: object = None
     """The id as the driver decodes it. A codec on a borrowed pool may make anything of it."""
     report: None = None
+    """Only the claim's last row has a report, and that row is no delivery."""
 
     @property
     def expired_when_claimed(self) -> bool:
@@ -100,7 +104,8 @@ class Line(NamedTuple):
     last: int | None = None
     """Take no row with a later turn."""
     quota: int = 0
-    share: int = 0
+    lane: int = 0
+    """Which of the demand's `lane_rows` its rows count against, from 1."""
 
 
 @dataclass
@@ -113,29 +118,21 @@ class Demand:
     known_flows: int = 0
     oversize: bool = False
     """It may bring one row that does not fit in `bytes`."""
-    live: list[int] = field(default_factory=list)
-    """Earlier claims that it still works on. Their rows do not block the rest of their keys."""
+    recent: list[int] = field(default_factory=list)
+    """Its unsettled claims of the last second. It may lease rows that follow theirs in a key."""
     slow: list[int] = field(default_factory=list)
-    """Earlier claims that it has worked on for long. What follows their rows is to be parked."""
+    """Its older unsettled claims. Rows that follow theirs in a key are to be parked."""
     lines: list[Line] = field(default_factory=list)
     """In the order in which to serve them."""
     newest: list[Line] = field(default_factory=list)
     """Lines of which it wants the last row."""
     quota_of_new: int = 0
-    """For each line that the claim finds, and that is not in `lines`. Theirs is the last share."""
-    share_rows: list[int] = field(default_factory=list)
-    share_bytes: list[int] = field(default_factory=list)
-    """The totals for the lines of each share. Shares are numbered from 1."""
+    """For each line that the claim finds, and that is not in `lines`. Theirs is the last lane."""
+    lane_rows: list[int] = field(default_factory=list)
+    """The most rows to take from all lines of each lane."""
     followers: int = 0
     """How many parked rows may come along with earlier rows of their keys."""
-
-    @property
-    def next_share(self) -> int:
-        return len(self.share_rows) + 1
-
-    def add_share(self, rows: int, bytes: int) -> None:
-        self.share_rows.append(rows)
-        self.share_bytes.append(bytes)
+    enough_bytes: int = ENOUGH_BYTES
 
 
 class Blocked(NamedTuple):
@@ -174,7 +171,7 @@ class Claimed(NamedTuple):
     """Topic, tenant and the seconds left, for each rest that is new."""
     paces: Mapping[str, float] = MappingProxyType({})
     """The seconds until a tenant's rate limit allows a row. "" stands for the subscription's."""
-    stirred: bool = False
+    may_find_more: bool = False
     """Rows were passed over or became ready, so another claim may find more."""
     has_rechecks: bool = False
     backfilling: bool = False
@@ -237,7 +234,7 @@ class Outcomes:
     dropped: list[Dropped] = field(default_factory=list)
     notes: list[FlowNote] = field(default_factory=list)
     finished: list[int] = field(default_factory=list)
-    """The claims that have no rows but these left."""
+    """The claims that will have no rows left once these outcomes are stored."""
 
     def __len__(self) -> int:
         return len(self.done) + len(self.returned) + len(self.dropped) + len(self.notes)

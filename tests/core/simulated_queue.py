@@ -12,7 +12,6 @@ from operator import attrgetter
 from aioutbox._relay.settings import GRACE, RATE_BURST
 from aioutbox._store.rows import Blocked, Claimed, Line, Row
 
-LARGEST_CLAIM = 8 * 1024 * 1024
 _BLANK = Row(**dict.fromkeys(Row._fields))._replace(payload=b"", deaths=0)
 _as_claimed = ("seq", "claim", "topic", "tenant", "size", "attempts", "timeouts")
 
@@ -32,6 +31,7 @@ class Stored:
     timeouts: int = 0
     first_failed: float | None = None
     calls: int = 0
+    parked: bool = False
     arrived: float | None = None
 
     @property
@@ -49,7 +49,7 @@ class Queue:
         self.records = {}
         self.lines = defaultdict(dict)
         self.keys = defaultdict(dict)
-        self.top = 0
+        self.top = self.rows_locked = 0
         self._turns = count(1)
         self._clocks = defaultdict(float)
 
@@ -58,7 +58,7 @@ class Queue:
         self.records[record.seq] = record
         if key is not None:
             self.keys[key][record] = None
-        self._line_up(record, "fresh")
+        self.line_up(record, "fresh")
         return record
 
     def claim(self, demand, news, settings):
@@ -68,9 +68,10 @@ class Queue:
             if line.first or line[:3] in news:
                 lines.setdefault(line[:3], line)
         for name in sorted(news - lines.keys()):
-            lines[name] = Line(*name, 0, None, demand.quota_of_new, len(demand.share_rows))
+            lines[name] = Line(*name, 0, None, demand.quota_of_new, len(demand.lane_rows))
         locked = self._lock_rows(demand, lines.values())
-        locked |= dict.fromkeys(self._followers(demand, locked))
+        locked += self._followers(demand, locked)
+        self.rows_locked += len(locked)
         fitting, oversize = _within_memory(demand, locked)
         rates = {"": settings.rate_limit} | {
             t: settings.tenant_rate_limit for _, t, _ in lines if t
@@ -105,7 +106,7 @@ class Queue:
         for record in parked:
             if record in self.lines[record.line]:
                 del self.lines[record.line][record]
-                record.state = "behind"
+                record.state, record.parked = "behind", True
         for record in parked:
             self._unpark(record.key)
 
@@ -118,13 +119,13 @@ class Queue:
             if (back.charged or back.firm) and record.first_failed is None:
                 record.first_failed = self.world.now
             if back.state in ("ready", "due"):
-                self.world.after(back.wait, self._line_up, record)
+                self.world.after(back.wait, self.line_up, record)
         for row in batch.done:
             self.keys[row.key_hash].pop(self.records[row.seq], None)
         for row in batch.rows():
             self._unpark(row.key_hash)
 
-    def _line_up(self, record, state="ready"):
+    def line_up(self, record, state="ready"):
         record.state = state
         record.turn = self.top = next(self._turns)
         self.lines[record.line][record] = None
@@ -135,23 +136,19 @@ class Queue:
     def _unpark(self, key):
         first = next(iter(self.keys[key]), None)
         if first and first.state == "behind" and first.claim is None:
-            self._line_up(first)
+            self.line_up(first)
 
     def _lock_rows(self, demand, lines):
-        """Each record, with its share."""
-
         def take(line, order=iter):
             rows = order(self.lines[line[:3]])
             allowed = (row for row in rows if line.last is None or row.turn <= line.last)
-            return ((row, line.share) for row in islice(allowed, line.quota))
+            return islice(allowed, line.quota)
 
         locked = []
-        for share, total in enumerate(demand.share_rows, 1):
-            locked += islice(
-                (r for line in lines if line.share == share for r in take(line)), total
-            )
+        for lane, total in enumerate(demand.lane_rows, 1):
+            locked += islice((r for line in lines if line.lane == lane for r in take(line)), total)
         newest = [row for line in demand.newest for row in take(line, reversed)]
-        return dict(locked[: demand.rows] + newest)
+        return list(dict.fromkeys(locked[: demand.rows] + newest))
 
     def _followers(self, demand, locked):
         def parked_after(first):
@@ -177,7 +174,7 @@ class Queue:
         return kept[: max(0, int(allowed[""]))] if "" in allowed else kept
 
     def _in_key_order(self, demand, records):
-        locked, live = set(records), set(demand.live)
+        locked, live = set(records), set(demand.recent)
         blockers = {
             key: next((r for r in self.keys[key] if r not in locked and r.claim not in live), None)
             for key in {record.key for record in records}
@@ -202,19 +199,17 @@ class Queue:
         )
 
 
-def _within_memory(demand, shares):
+def _within_memory(demand, locked):
     """The records that fit, and the seq of the one that goes along although it does not."""
     by_flow, of_flow = Counter(), {}
-    for record in shares:
+    for record in locked:
         by_flow[record.topic, record.tenant] += record.size + 1
         of_flow[record] = by_flow[record.topic, record.tenant]
-    by_share, total, fitting = Counter(), 0, set()
-    for record in sorted(shares, key=lambda record: (shares[record] is None, of_flow[record])):
-        by_share[share := shares[record]] += record.size
-        if share is None or by_share[share] <= demand.share_bytes[share - 1]:
-            if total < LARGEST_CLAIM and total + record.size <= demand.bytes:
-                fitting.add(record)
-            total += record.size
-    unfit = (r.seq for r in shares if r not in fitting and of_flow[r] == r.size + 1)
+    total, fitting = 0, set()
+    for record in sorted(locked, key=lambda record: (record.state == "behind", of_flow[record])):
+        if total < demand.enough_bytes and total + record.size <= demand.bytes:
+            fitting.add(record)
+        total += record.size
+    unfit = (r.seq for r in locked if r not in fitting and of_flow[r] == r.size + 1)
     oversize = next(unfit, None) if demand.oversize else None
-    return [record for record in shares if record in fitting or record.seq == oversize], oversize
+    return [record for record in locked if record in fitting or record.seq == oversize], oversize

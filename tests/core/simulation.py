@@ -13,7 +13,7 @@ from aioutbox._broker import BrokerTraits
 from aioutbox._relay.scheduler.failures import PublishTimeoutError
 from aioutbox._relay.scheduler.scheduler import Scheduler
 from aioutbox._relay.settings import Settings
-from tests.core.simulated_queue import LARGEST_CLAIM, Queue
+from tests.core.simulated_queue import Queue
 
 GAP = 0.007
 LONGEST_POLL = 0.1
@@ -158,8 +158,8 @@ class Relay:
             yield self._delay()
         if answer.rows_met or scheduler.waiting_flows < were_waiting:
             self._got_on_at = self._began
-        only_found = not any(demand.share_rows) and scheduler.waiting_flows > were_waiting
-        return only_found or 2 * len(answer.rows) >= demand.rows or 2 * size >= LARGEST_CLAIM
+        only_found = not any(demand.lane_rows) and scheduler.waiting_flows > were_waiting
+        return only_found or 2 * len(answer.rows) >= demand.rows or 2 * size >= demand.enough_bytes
 
     def _settle(self, batch):
         self.world.queue.settle(batch)

@@ -56,10 +56,10 @@ class ManualRelay:
         """Equal shares of the first so many lines in turn, but for those of `resting` topics."""
         quota = want // flows
         waiting = (line for line in self._lines.values() if line.topic not in resting)
-        lines = [line._replace(quota=quota, share=1) for line in islice(waiting, flows)]
+        lines = [line._replace(quota=quota, lane=1) for line in islice(waiting, flows)]
         demand = Demand(
             next(_tokens),
-            live=list({row.claim for row in self.held}),
+            recent=list({row.claim for row in self.held}),
             bytes=MEMORY,
             known_flows=len(self._lines),
             rows=want,
@@ -67,7 +67,7 @@ class ManualRelay:
             quota_of_new=0 if self._lines else quota,
             followers=want,
         )
-        demand.add_share(want, MEMORY)
+        demand.lane_rows.append(want)
         self.last, _ = await self.store.claim(self.run, demand, Outcomes())
         for line in lines:
             del self._lines[line[:3]]

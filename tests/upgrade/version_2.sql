@@ -1157,7 +1157,7 @@ DECLARE
     moment float8 := date_part('epoch', now());
     outbox record;
     settled integer := 0;
-    stirred boolean := false;
+    may_find_more boolean := false;
     stepped flow_line[];
     lines flow_line[];
     locked tid[];
@@ -1185,7 +1185,7 @@ BEGIN
         settled := acknowledge(sub, done, ask.finished, floor);
     END IF;
     IF outbox.due <= coalesce(ask.due_by, now()) THEN
-        stirred := promote(sub, coalesce(ask.due_by, now()));
+        may_find_more := promote(sub, coalesce(ask.due_by, now()));
         outbox.due := (SELECT * FROM next_due(sub));
     END IF;
     IF outbox.has_rests THEN
@@ -1211,7 +1211,7 @@ BEGIN
                          AND NOT EXISTS (SELECT FROM pauses_of(sub, l.topic, l.tenant)));
     END IF;
     IF lines <> '{}' AND outbox.expiry <= now() THEN
-        SELECT p.lines, stirred OR p.more INTO lines, stirred FROM past_expired(sub, lines) p;
+        SELECT p.lines, may_find_more OR p.more INTO lines, may_find_more FROM past_expired(sub, lines) p;
     END IF;
     IF lines <> '{}' AND NOT outbox.filling THEN
         SELECT array_agg(c.tid), sum(c.size), max(c.seq) FILTER (WHERE c.key_hash IS NOT NULL)
@@ -1295,7 +1295,7 @@ BEGIN
         'recheck', (SELECT true FROM recheck r WHERE r.subscription = sub LIMIT 1),
         'rests', rests, 'settled', settled,
         'must_adopt', must_adopt, 'expires_in', date_part('epoch', outbox.expiry) - moment,
-        'stirred', stirred, 'due_in', date_part('epoch', outbox.due - clock_timestamp()),
+        'may_find_more', may_find_more, 'due_in', date_part('epoch', outbox.due - clock_timestamp()),
         'bookmark', json_build_object(
             'epoch', outbox.epoch, 'top', top, 'floor', floor, 'own_id', own_id, 'snapshot', seen))
     INTO report FROM (

@@ -27,12 +27,12 @@ def deal_with_blocked(
     blocked: Mapping[Flow, Blocked], leased: Mapping[Flow, int], is_flat_out: bool
 ) -> Parking:
     for flow in leased:
-        flow.in_step, flow.look_past = inf, 0
+        flow.most_while_blocked, flow.look_past = inf, 0
     by_flow = (rows.old for flow, rows in blocked.items() if not (is_flat_out and flow in leased))
     by_turns = filter(None, chain.from_iterable(zip_longest(*by_flow)))
     old = set(islice(by_turns, _PARKED_A_CLAIM))
     for flow, rows in blocked.items():
         passed = rows.young + len(rows.stuck) + len(old.intersection(rows.old))
         flow.look_past = ceil(_GROWTH * passed)
-        flow.in_step = FIRST_WINDOW + _GROWTH * leased.get(flow, 0) if rows.old else inf
+        flow.most_while_blocked = FIRST_WINDOW + _GROWTH * leased.get(flow, 0) if rows.old else inf
     return Parking(sorted(old), [seq for rows in blocked.values() for seq in rows.stuck])

@@ -30,7 +30,7 @@ class State(StrEnum):
 class Breaker:
     __slots__ = (
         *("state", "error", "answered_at", "rest_until", "failed", "_standing", "_failing_since"),
-        *("_throttled_until", "_tolerance", "_probes", "_probes_newest"),
+        *("was_down", "_throttled_until", "_tolerance", "_probes", "_probes_newest"),
     )
 
     def __init__(self) -> None:
@@ -41,6 +41,8 @@ class Breaker:
         """No call starts before this: the end of a throttle, or the time of the next probe."""
         self.failed: frozenset[int] = frozenset()
         """The seqs of the records that have begun to fail since the last success."""
+        self.was_down = False
+        """At some time since the last success, even if it is only throttled now."""
         self._standing = Standing.DOUBTFUL
         self._failing_since = -inf
         self._throttled_until = -inf
@@ -57,7 +59,7 @@ class Breaker:
         return None if self.state in (State.SOUND, State.STUMBLING) else self.state.value
 
     def standing(self, now: float) -> Standing:
-        if self._standing or now - self.answered_at <= JUST_NOW:
+        if self._standing is not Standing.ANSWERING or now - self.answered_at <= JUST_NOW:
             return self._standing
         return Standing.QUIET
 
@@ -74,6 +76,7 @@ class Breaker:
                 min(4 * self._tolerance, 4096) if was_bad_run else _FAILURES_UNTIL_DOWN
             )
         self.state, self.failed, self._probes = State.SOUND, frozenset(), 0
+        self.was_down = False
         self.probe_at_once()
 
     def failed_on(self, rows: list[Row], started: float, timed_out: bool, now: float) -> None:
@@ -81,12 +84,13 @@ class Breaker:
         self._stumble(started)
         self._standing = Standing.HANGING if timed_out else Standing.DOUBTFUL
         # A record that was already failing while others succeeded says nothing of the flow.
-        new = (row.seq for row in rows if started - (row.failing_for or 0) > self.answered_at)
+        since_success = started - self.answered_at
+        new = (row.seq for row in rows if (row.failing_for or 0) < since_success)
         if self.state is not State.DOWN:
             # However large its batches, it takes three calls to go down.
             self.failed |= {*islice(new, self._tolerance // 3 + 1)}
         if self.only_probes or len(self.failed) >= self._tolerance:
-            self.state = State.DOWN
+            self.state, self.was_down = State.DOWN, True
         elif now - self._failing_since > 1:
             self.state = State.FAILING
 
@@ -122,8 +126,11 @@ class Breaker:
     def probe_at_once(self) -> None:
         self.rest_until = self._throttled_until
 
-    def wants_newest(self) -> bool:
-        """True for every other probe, so that bad records at the front cannot keep a flow down."""
+    def flip_probe_end(self) -> bool:
+        """Probes take the oldest row and the newest by turns. True if the next takes the newest.
+
+        So bad records at the front of its line cannot keep a flow down.
+        """
         self._probes_newest = self.only_probes and not self._probes_newest
         return self._probes_newest
 

@@ -101,8 +101,8 @@ class Flow:
     """The turn at which each of its two lines goes on, if rows wait in that line."""
     paced_until: float = -inf
     """Its tenant's rate limit allows no claim before this."""
-    in_step: float = inf
-    """The most to ask for, because it has run ahead of other flows that share its keys."""
+    most_while_blocked: float = inf
+    """The most to ask for, because its next rows wait for rows of other flows."""
     look_past: int = 0
     """How many more rows to read, because blocked ones stand at the front of its lines."""
 

@@ -67,7 +67,10 @@ class Hand:
         followers = self._keys.after(ended)
         for each in (flow, *self._line_up(followers)) if followers else (flow,):
             # Most calls change nothing about where their flow belongs.
-            if each.lane.standing or each not in each.lane.to_start.members:
+            if (
+                each.lane.standing is not Standing.ANSWERING
+                or each not in each.lane.to_start.members
+            ):
                 self._flows.file(each, now)
 
     def shed(self, flow: Flow, now: float) -> None:

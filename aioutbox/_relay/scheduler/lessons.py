@@ -29,12 +29,12 @@ class Lessons:
         if breaker.state is State.SOUND:
             breaker.answered(now)
             return
-        before, trouble = breaker.state, breaker.trouble
+        was_down, trouble = breaker.was_down, breaker.trouble
         breaker.answered(now)
-        if before is State.DOWN:
+        if was_down:
             flow.window.size = FIRST_WINDOW
         if breaker.trouble != trouble:
-            note = FlowNote(flow.topic, flow.tenant, None, recovered=before is State.DOWN)
+            note = FlowNote(flow.topic, flow.tenant, None, recovered=was_down)
             self._ledger.open.notes.append(note)
         self._flows.note_state(flow)
 
@@ -78,7 +78,7 @@ class Lessons:
 
     @staticmethod
     def told_to_rest(flow: Flow, seconds: float, now: float) -> None:
-        """A rest that is already over is an operator's wish for a probe."""
+        """Obey a row of the table `rest`. A requeue stores one with no time left, for a probe."""
         if seconds <= 0:
             flow.breaker.probe_at_once()
         elif flow.breaker.rest(seconds, now):

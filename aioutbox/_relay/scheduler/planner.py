@@ -8,6 +8,7 @@ import random
 from collections import Counter
 from itertools import islice
 from math import inf
+from typing import NamedTuple
 
 from aioutbox._relay.scheduler.flow import Flow, Lane
 from aioutbox._relay.scheduler.flows import Flows
@@ -17,9 +18,28 @@ from aioutbox._relay.scheduler.window import FIRST_WINDOW
 from aioutbox._relay.settings import RATE_BURST, Settings
 from aioutbox._store.rows import Demand, Line
 
-# A claim can serve flows that are new to the relay only if it is told all that must not be served.
-# That saves a light load half its claims, and is done while there are no more than this.
+# Under a light load, a claim that takes the rows that it finds saves a second claim. But it would
+# also find rows of flows that are full or resting, so the demand must list every such flow. That is
+# done only while there are no more than this.
 _FEW_FLOWS = 64
+
+
+class _Room(NamedTuple):
+    """How many more rows a lane may have in hand."""
+
+    startable: int
+    """How many its free slots could start now."""
+    spare: int
+    for_a_party: int
+    """An equal part of the lane's hand. A party may have that even if nothing is spare."""
+    held: Counter[object]
+    """By party."""
+    capped: set[Flow]
+    """Flows that have all the calls they may have. Their rows leave the free slots to others."""
+
+    def is_open_to(self, flow: Flow) -> bool:
+        is_below_its_part = self.held[flow.party] < self.for_a_party
+        return is_below_its_part or (self.spare > 0 and flow not in self.capped)
 
 
 class Planner:
@@ -45,7 +65,7 @@ class Planner:
         demand.followers = sum(link.started.at(self._claims) for link in links)
 
     def rotate(self, served: set[Flow], was_cut_short: bool) -> None:
-        """After the claim: the flows that it reached go to the back, and those it served last.
+        """Send the flows that a claim reached to the back, with those that got rows hindmost.
 
         The next claim is told of twice as many, so it soon gets past any number of empty flows.
         """
@@ -59,73 +79,78 @@ class Planner:
         self._offers = {}
 
     def _offer(self, lane: Lane, demand: Demand, memory: Shares, now: float) -> None:
-        link, standing = lane.link, lane.standing
-        free_slots = link.free_slots(standing)
-        hand = startable = (free_slots + 1) * link.broker.max_batch
-        if standing is not Standing.HANGING:
-            hand += min(link.started.at(self._claims), 2 * self._batch_size)
+        """Add a quota for each of the lane's next flows to the demand, and the lane's total."""
+        room = self._room_in(lane)
+        total = int(min(max(room.spare, room.for_a_party), self._batch_size, _burst(self._rate)))
+        if total <= 0:
+            return
+        offered = self._offers[lane] = list(islice(lane.to_claim.in_order(lane.reach), lane.reach))
+        wanted: dict[Flow, int] = {}
+        by_party: Counter[object] = Counter()
+        for flow in offered:
+            if room.is_open_to(flow) and memory.admits(flow.party, flow, lane.standing):
+                wanted[flow] = self._rows_wanted_by(flow, room.startable)
+                by_party[flow.party] += min(wanted[flow], 1 + flow.started.at(self._claims))
+        equal_part = max(_water_level(list(by_party.values()), total), FIRST_WINDOW)
+        for flow, rows in wanted.items():
+            if rows > 0:
+                self._ask(demand, flow, min(rows, equal_part) + flow.look_past, now)
+                total += flow.look_past
+        demand.lane_rows.append(total)
+
+    def _room_in(self, lane: Lane) -> _Room:
+        """A lane should hold enough for its free slots, and for those that free up meanwhile."""
+        link, free_slots = lane.link, lane.link.free_slots(lane.standing)
+        # Even with no slot free, one call's rows wait for the next.
+        size = startable = (free_slots + 1) * link.broker.max_batch
+        if lane.standing is not Standing.HANGING:
+            size += min(link.started.at(self._claims), 2 * self._batch_size)
         held: Counter[object] = Counter()
         for flow in lane.to_start.members:
             held[flow.party] += len(flow.first_rows)
-        # The rows of a flow that has all the calls it may have are in nobody's way.
         capped = {f for f in lane.to_start.members if free_slots > 0 and not link.admits(f)}
-        spare = hand - sum(len(flow.first_rows) for flow in lane.to_start.members - capped)
-        # A party may have its equal part of the hand, even if others have filled that.
-        part = hand // len(lane.to_claim.parties)
-        total = int(min(max(spare, part), self._batch_size, _burst(self._rate)))
-        if total <= 0:
-            return
+        spare = size - sum(len(flow.first_rows) for flow in lane.to_start.members - capped)
+        return _Room(startable, spare, size // len(lane.to_claim.parties), held, capped)
 
-        offered = self._offers[lane] = list(islice(lane.to_claim.in_order(lane.reach), lane.reach))
-        rooms: dict[Flow, int] = {}
-        expected: Counter[object] = Counter()
-        for flow in offered:
-            may_hold_more = held[flow.party] < part or (spare > 0 and flow not in capped)
-            if may_hold_more and memory.admits(flow.party, flow, standing):
-                rooms[flow] = self._room_of(flow, startable)
-                expected[flow.party] += min(rooms[flow], 1 + flow.started.at(self._claims))
-        level = max(_water_level(list(expected.values()), total), FIRST_WINDOW)
-        for flow, room in rooms.items():
-            if room > 0:
-                self._ask(demand, flow, min(room, level) + flow.look_past, now)
-                total += flow.look_past
-        demand.add_share(total, memory.free(standing) // 2)
-
-    def _room_of(self, flow: Flow, startable: int) -> int:
+    def _rows_wanted_by(self, flow: Flow, startable: int) -> int:
         if flow.breaker.only_probes:
             return 0 if flow.unstarted else 1
         startable = max(0, min(startable, int(flow.window.size) - flow.in_flight))
-        ahead = min(flow.started.at(self._claims), 2 * self._batch_size)
-        # Rows that wait for slow keys may fill its hand. It then still looks for other keys.
-        looking = min(startable - len(flow.first_rows), FIRST_WINDOW)
-        room = max(startable + ahead - flow.unstarted, looking)
+        until_next_claim = min(flow.started.at(self._claims), 2 * self._batch_size)
+        # Its rows in hand may all wait for slow keys. It then still asks for a few, to find others.
+        for_other_keys = min(startable - len(flow.first_rows), FIRST_WINDOW)
+        rows = max(startable + until_next_claim - flow.unstarted, for_other_keys)
         # Rows that piled up for a stalled broker would reach it all at once afterwards.
         burst = _burst(min(self._rate, self._tenant_rate if flow.tenant else inf))
-        return int(max(0, min(room, flow.in_step, burst - len(flow.first_rows))))
+        return int(max(0, min(rows, flow.most_while_blocked, burst - len(flow.first_rows))))
 
     def _ask(self, demand: Demand, flow: Flow, quota: int, now: float) -> None:
-        last, share = self._head_start.last_turn(flow, now), demand.next_share
+        last, lane = self._head_start.last_turn(flow, now), len(demand.lane_rows) + 1
         cursors = list(flow.cursors.items())
         quotas = [quota]
         if len(cursors) == 2:
             # Neither line starves the other. Chance decides which goes first, and gets an odd row.
             random.shuffle(cursors)
             quotas = [(quota + 1) // 2, quota // 2]
-        if flow.breaker.wants_newest() and (first := flow.cursors.get("fresh")) is not None:
-            demand.newest.append(Line(flow.topic, flow.tenant, "fresh", first, last, 1, share))
+        if flow.breaker.flip_probe_end() and (first := flow.cursors.get("fresh")) is not None:
+            demand.newest.append(Line(flow.topic, flow.tenant, "fresh", first, last, 1, lane))
             quotas = [0] * len(cursors)
         for (state, first), its_quota in zip(cursors, quotas, strict=True):
-            demand.lines.append(Line(flow.topic, flow.tenant, state, first, last, its_quota, share))
+            demand.lines.append(Line(flow.topic, flow.tenant, state, first, last, its_quota, lane))
 
     def _offer_new_flows(self, demand: Demand, memory: Shares, now: float) -> None:
+        """Let the claim take rows of flows that it finds by itself, as a last lane."""
         flows, total = self._flows, 0
-        is_few = len(flows.busy) + len(flows.troubled) <= _FEW_FLOWS
-        if is_few and not any(self._head_start.doubts(lane.link, now) for lane in flows.lanes):
+        if (
+            len(flows.busy) + len(flows.troubled) <= _FEW_FLOWS
+            and memory.free(Standing.DOUBTFUL) > 0
+            and not any(self._head_start.doubts(lane.link, now) for lane in flows.lanes)
+        ):
             total = int(min(self._concurrency, _burst(self._rate)))
             demand.quota_of_new = min(total, 4 * FIRST_WINDOW)
             for flow in flows.busy.union(flows.troubled):
                 demand.lines += (Line(flow.topic, flow.tenant, s, None) for s in ("fresh", "ready"))
-        demand.add_share(total, memory.free(Standing.DOUBTFUL) // 2)
+        demand.lane_rows.append(total)
 
 
 def _water_level(wants: list[int], total: int) -> int:

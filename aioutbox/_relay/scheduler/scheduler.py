@@ -159,7 +159,7 @@ class Scheduler:
         demand.oversize = ledger.oversize is None and free > 0
         for token, claim in ledger.claims.items():
             if token >= ledger.first_valid:
-                (demand.slow if now - claim.answered_at > _SLOW_CLAIM else demand.live).append(
+                (demand.slow if now - claim.answered_at > _SLOW_CLAIM else demand.recent).append(
                     token
                 )
         if now >= self._paced_until:

@@ -37,7 +37,8 @@ BEGIN
         GROUP BY 1, 2, 3) l;
 END $$;
 
--- After a bulk write or at a start, stepping from line to line costs nothing for their lengths.
+-- Find the first row of each line with one index lookup, however long the line is. This is for a
+-- start and for a bulk write, when reading every new row would take too long.
 CREATE OR REPLACE FUNCTION step_through_lines(sub integer, since bigint) RETURNS flow_line[]
 LANGUAGE plpgsql AS $$
 BEGIN
@@ -88,15 +89,16 @@ BEGIN
         ORDER BY q.expires_at LIMIT 1));
 END $$;
 
--- The lines that the relay asked for, in its order, and then those that are new to it. Paused lines
--- and other relays' topics are left out, so the relay forgets them.
+-- The lines that the relay asked for, in its order, and then those that are new to it. A line that
+-- was both asked for and found keeps the relay's quota, which may be 0, and begins at the lower turn.
+-- Paused lines and other relays' topics are left out, so the relay forgets them.
 CREATE OR REPLACE FUNCTION lines_to_serve(who claimant, want demand, found_lines flow_line[])
 RETURNS flow_line[] LANGUAGE plpgsql AS $$
 BEGIN
     RETURN ARRAY(
         SELECT ROW(l.topic, l.tenant, l.state, min(l.first), max(l.last),
                    coalesce(max(l.quota), want.quota_of_new),
-                   coalesce(max(l.share), cardinality(want.share_rows)))::flow_line
+                   coalesce(max(l.lane), cardinality(want.lane_rows)))::flow_line
         FROM unnest(want.lines || found_lines) WITH ORDINALITY l
         WHERE (l.topic ~ who.pattern) IS NOT FALSE
           AND ((SELECT true FROM pause LIMIT 1) IS NULL
@@ -112,7 +114,7 @@ LANGUAGE plpgsql AS $$
 DECLARE
     most integer := 1 + 20000 / cardinality(lines);
 BEGIN
-    SELECT array_agg(ROW(l.topic, l.tenant, l.state, f.turn, l.last, l.quota, l.share)::flow_line),
+    SELECT array_agg(ROW(l.topic, l.tenant, l.state, f.turn, l.last, l.quota, l.lane)::flow_line),
            bool_or(f.expired) IS TRUE
     INTO lines, more FROM unnest(lines) l, LATERAL (
         SELECT r.turn, r.expired FROM (
@@ -124,27 +126,27 @@ BEGIN
         WHERE r.expired IS NOT TRUE OR r.place > most LIMIT 1) f;
 END $$;
 
--- Walk each share's lines in their order, and lock up to each line's quota until the share has its
--- total. So a short or empty line leaves its room to the next. `shares` goes with `locked`.
+-- Walk each lane's lines in their order, and lock up to each line's quota until the lane has its
+-- total. So a short or empty line leaves its room to the next.
 CREATE OR REPLACE FUNCTION lock_rows(
     who claimant, want demand, lines flow_line[],
-    OUT locked tid[], OUT shares integer[], OUT bytes bigint, OUT has_keys boolean
+    OUT locked tid[], OUT bytes bigint, OUT has_keys boolean
 ) LANGUAGE plpgsql AS $$
 BEGIN
-    SELECT array_agg(c.tid), array_agg(c.share), sum(c.size), count(c.key_hash) > 0
-    INTO locked, shares, bytes, has_keys FROM (
-        (SELECT s.* FROM unnest(want.share_rows) WITH ORDINALITY total(rows, share), LATERAL (
-            SELECT r.*, l.share FROM unnest(lines) l, LATERAL (
+    SELECT array_agg(c.tid), sum(c.size), count(c.key_hash) > 0
+    INTO locked, bytes, has_keys FROM (
+        (SELECT s.* FROM unnest(want.lane_rows) WITH ORDINALITY total(rows, lane), LATERAL (
+            SELECT r.* FROM unnest(lines) l, LATERAL (
                 SELECT q.ctid AS tid, q.size, q.key_hash FROM queue q
                 WHERE q.subscription = who.subscription AND q.state = l.state AND q.topic = l.topic
                   AND q.tenant = l.tenant AND q.claim IS NULL AND q.seq + 0 <= who.last_seq
                   AND q.turn BETWEEN l.first AND coalesce(l.last, 9223372036854775807)
                 ORDER BY q.turn LIMIT l.quota FOR UPDATE SKIP LOCKED) r
-            WHERE l.share = total.share LIMIT total.rows) s
+            WHERE l.lane = total.lane LIMIT total.rows) s
          LIMIT want.rows)
         UNION ALL
         -- A line's last row, to try a failing flow on other records than its oldest.
-        SELECT r.*, l.share FROM unnest(want.newest) l, LATERAL (
+        SELECT r.* FROM unnest(want.newest) l, LATERAL (
             SELECT q.ctid AS tid, q.size, q.key_hash FROM queue q
             WHERE q.subscription = who.subscription AND q.state = l.state AND q.topic = l.topic
               AND q.tenant = l.tenant AND q.claim IS NULL AND q.seq + 0 <= who.last_seq

@@ -81,7 +81,7 @@ BEGIN
                 (SELECT q.key_hash, q.seq, q.state, q.claim FROM queue q
                  WHERE near AND q.subscription = sub AND q.seq BETWEEN mark.floor AND last
                    AND q.state::text = 'fresh' AND q.key_hash IS NOT NULL
-                   AND (q.claim = ANY (want.live)) IS NOT TRUE
+                   AND (q.claim = ANY (want.recent)) IS NOT TRUE
                    AND q.ctid NOT IN (SELECT unnest(locked))
                  ORDER BY q.seq)
                 UNION ALL
@@ -95,7 +95,7 @@ BEGIN
                     SELECT r.seq, r.claim FROM key_rows(sub, k.key_hash, k.state) r
                     WHERE r.seq BETWEEN CASE k.state WHEN 'fresh' THEN mark.floor ELSE mark.lowest END
                                     AND last
-                      AND (r.claim = ANY (want.live)) IS NOT TRUE
+                      AND (r.claim = ANY (want.recent)) IS NOT TRUE
                       AND r.tid NOT IN (SELECT unnest(locked))
                     LIMIT 1) r) b
             GROUP BY 1) f);

@@ -1,36 +1,26 @@
 -- Keeping a claim within the relay's memory and within the rate limits. Both cut rows before the
 -- order is checked, so a row that is cut holds up the later rows of its key like any other.
 
--- The rows that fit their share's bytes and the claim's. Flows get equal parts, and followers, which
--- have no share, get what is left. A row that is too large would never fit, so the relay may hold
--- one such row beyond its memory: `oversize` is its seq.
-CREATE OR REPLACE FUNCTION within_memory(
-    want demand, INOUT locked tid[], shares integer[], OUT oversize bigint
-) LANGUAGE plpgsql AS $$
+-- The rows that fit in `want.bytes`, up to the one that reaches `want.enough_bytes`. Flows get equal
+-- parts, and parked rows get what is left. A large row might never fit. So if the relay allows it,
+-- the first flow that would get nothing gets one row all the same. `oversize` is that row's seq.
+CREATE OR REPLACE FUNCTION within_memory(want demand, INOUT locked tid[], OUT oversize bigint)
+LANGUAGE plpgsql AS $$
 BEGIN
     WITH in_flow AS (
-        SELECT c.*, q.seq, q.size,
-               sum(q.size + 1) OVER (PARTITION BY q.topic, q.tenant ORDER BY c.place) AS of_flow
-        FROM unnest(locked, shares) WITH ORDINALITY c(tid, share, place), queue q WHERE q.ctid = c.tid
-    ), in_share AS (
-        SELECT f.*, (sum(f.size) OVER (PARTITION BY f.share ORDER BY f.of_flow, f.place)
-                     > want.share_bytes[f.share]) IS NOT TRUE AS fits_share
-        FROM in_flow f
-    ), in_claim AS (
-        SELECT s.*, sum(s.size) FILTER (WHERE s.fits_share)
-                        OVER (ORDER BY s.share IS NULL, s.of_flow, s.place) AS of_claim
-        FROM in_share s
+        SELECT c.*, q.seq, q.size, q.state = 'behind' AS is_parked,
+               row_number() OVER flow = 1 AS is_first, sum(q.size + 1) OVER flow AS flow_bytes
+        FROM unnest(locked) WITH ORDINALITY c(tid, place), queue q WHERE q.ctid = c.tid
+        WINDOW flow AS (PARTITION BY q.topic, q.tenant ORDER BY c.place)
     ), judged AS (
-        -- On a slow link to PostgreSQL, a claim of many megabytes would outlast its timeout.
-        SELECT c.*, c.fits_share AND c.of_claim <= want.bytes
-                    AND c.of_claim - c.size < 8 * 1024 * 1024 AS fits
-        FROM in_claim c
-    ), first_unfit AS (
-        SELECT j.seq FROM judged j WHERE want.oversize AND NOT j.fits AND j.of_flow = j.size + 1
+        SELECT f.*, sum(f.size) OVER so_far <= least(want.bytes, want.enough_bytes + f.size - 1) AS fits
+        FROM in_flow f WINDOW so_far AS (ORDER BY f.is_parked, f.flow_bytes, f.place)
+    ), let_through AS (
+        SELECT j.seq FROM judged j WHERE want.oversize AND j.is_first AND NOT j.fits
         ORDER BY j.place LIMIT 1
     )
-    SELECT array_agg(j.tid ORDER BY j.place), (SELECT seq FROM first_unfit) INTO locked, oversize
-    FROM judged j WHERE j.fits OR j.seq = (SELECT seq FROM first_unfit);
+    SELECT array_agg(j.tid ORDER BY j.place), (SELECT seq FROM let_through) INTO locked, oversize
+    FROM judged j WHERE j.fits OR j.seq = (SELECT seq FROM let_through);
 END $$;
 
 -- A rate limit is a clock in `rest`, which each leased row moves forward. The tenant '' stands for
@@ -47,7 +37,8 @@ CREATE OR REPLACE FUNCTION rows_allowed(who claimant, its_tenant text, rate floa
 LANGUAGE sql RETURN CASE WHEN rate IS NULL THEN 'Infinity'
     ELSE 1 + (who.burst - clock_lead(who, its_tenant, rate)) * rate END;
 
--- The first rows that the limits allow. One claim of a subscription at a time may use its clocks.
+-- The first rows that the limits allow. Two claims at once could both spend the same allowance, so
+-- each takes an advisory lock, whose key names the subscription and the schema. NULL without it.
 CREATE OR REPLACE FUNCTION within_rates(who claimant, locked tid[]) RETURNS tid[]
 LANGUAGE plpgsql AS $$
 BEGIN

@@ -21,11 +21,12 @@ BEGIN
     END IF;
 END $$;
 
--- Move the bookmark on, and say which lines to serve. `stirred` means that another claim may find
--- more. Stepping reads no times, so after it the next due time and expiry are looked up afresh.
+-- Move the bookmark on, and say which lines to serve. `may_find_more` tells the relay to claim again.
+-- Usually it reads each new row. If there are very many, it steps from line to line instead. That
+-- does not show the new rows' due times and expiries, so those bounds are then looked up afresh.
 CREATE OR REPLACE FUNCTION find_lines(
     who claimant, want demand, INOUT mark bookmark, epoch integer, top bigint,
-    OUT lines flow_line[], OUT stirred boolean
+    OUT lines flow_line[], OUT may_find_more boolean
 ) LANGUAGE plpgsql AS $$
 DECLARE
     sub integer := who.subscription;
@@ -34,7 +35,7 @@ DECLARE
     stepping boolean := afresh OR top - mark.since > want.many;
     step record;
 BEGIN
-    stirred := false;
+    may_find_more := false;
     IF stepping THEN
         mark.due := '-infinity';
         mark.expiry := '-infinity';
@@ -46,14 +47,14 @@ BEGIN
     IF mark.due <= due_by THEN
         step := promote(sub, due_by, mark.due);
         mark.due := step.next;
-        stirred := step.promoted;
+        may_find_more := step.promoted;
     END IF;
     IF stepping THEN
         lines := step_through_lines(sub, CASE WHEN afresh THEN 0 ELSE mark.since END);
     ELSE
         step := read_new_rows(sub, mark.since);
         lines := step.lines;
-        stirred := stirred OR (step.due <= due_by) IS TRUE;
+        may_find_more := may_find_more OR (step.due <= due_by) IS TRUE;
         mark.due := least(mark.due, step.due);
         mark.expiry := least(mark.expiry, step.expiry);
     END IF;
@@ -64,14 +65,14 @@ BEGIN
     IF mark.expiry <= now() AND lines <> '{}' THEN
         step := past_expired(sub, lines);
         lines := step.lines;
-        stirred := stirred OR step.more;
+        may_find_more := may_find_more OR step.more;
     END IF;
 END $$;
 
 -- Find lines, lock rows, add their parked followers, keep to the budgets, check key order, lease.
--- It never waits for a row, and locks none that a relay holds. `request` is a claim_request as JSON.
--- The last row holds only the report. A few acknowledged rows can be settled on the way, which saves
--- a light load half its statements.
+-- Claiming skips locked rows, and locks none that a relay holds. `request` is a claim_request as JSON.
+-- The last row of the answer holds only the report. The acknowledged rows in `done` are settled
+-- first, which saves a light load half its statements.
 CREATE OR REPLACE FUNCTION claim(admitted boolean, request text, done bigint[])
 RETURNS TABLE (
     seq bigint, claim bigint, topic text, tenant text, key_hash bigint, payload bytea, size integer,
@@ -100,7 +101,6 @@ DECLARE
     news record;
     step record;
     locked tid[];
-    shares integer[];
     bytes bigint;
     has_keys boolean;
     oversize bigint;
@@ -120,7 +120,6 @@ BEGIN
     IF news.lines <> '{}' THEN
         step := lock_rows(who, want, news.lines);
         locked := step.locked;
-        shares := step.shares;
         bytes := step.bytes;
         has_keys := step.has_keys;
     END IF;
@@ -129,14 +128,14 @@ BEGIN
         locked := locked || step.followers;
         bytes := bytes + step.bytes;
     END IF;
-    IF bytes > ANY (want.share_bytes || want.bytes || 8 * 1024 * 1024::bigint) THEN
-        step := within_memory(want, locked, shares);
+    IF bytes > least(want.bytes, want.enough_bytes) THEN
+        step := within_memory(want, locked);
         locked := step.locked;
         oversize := step.oversize;
     END IF;
     IF is_limited AND locked IS NOT NULL THEN
         locked := within_rates(who, locked);
-        -- Its wait may be over before it is reported, or another claim may have had the clocks.
+        -- A limit has held rows back. The relay must learn that even if there is no wait to report.
         paces := CASE WHEN locked IS NULL THEN '{"": 0}'::json END;
     END IF;
     IF has_keys AND locked IS NOT NULL THEN
@@ -173,7 +172,7 @@ BEGIN
         PERFORM note_seen();
     END IF;
     report := json_build_object(
-        'lines', describe_lines(who, news.lines), 'stirred', news.stirred, 'settled', settled,
+        'lines', describe_lines(who, news.lines), 'may_find_more', news.may_find_more, 'settled', settled,
         'blocked', blocked, 'oversize', oversize,
         'paces', CASE WHEN is_limited THEN coalesce(describe_clocks(who, news.lines), paces) END,
         'rests', outbox.rests, 'backfilling', outbox.backfilling,

@@ -7,13 +7,14 @@ CREATE INDEX claim_xact ON claim (xact);
 
 DROP TYPE claim_request, flow_line;
 -- The claimable rows of one flow in one state, from the turn `first` on, and how many to take.
--- `share` says which of the demand's totals they count against.
+-- `lane` says which of the demand's totals they count against.
 CREATE TYPE flow_line AS (
     topic text COLLATE "C", tenant text COLLATE "C", state delivery_state,
-    first bigint, last bigint, quota integer, share integer
+    first bigint, last bigint, quota integer, lane integer
 );
 
--- The three parts of a claim's request. The classes of the same names, in Python, explain them.
+-- The three parts of a claim's request. RelayStore.claim() fills them in, mostly from the Python
+-- classes of the same names, which explain the fields.
 CREATE TYPE claimant AS (
     subscription integer, pattern text, relay bigint, boot text, patience text,
     rate float8, tenant_rate float8, burst float8, grace float8, last_seq bigint, due_by timestamptz
@@ -23,8 +24,8 @@ CREATE TYPE bookmark AS (
     recheck bigint, due timestamptz, expiry timestamptz
 );
 CREATE TYPE demand AS (
-    token bigint, live bigint[], slow bigint[], lines flow_line[], newest flow_line[],
-    quota_of_new integer, share_rows integer[], share_bytes bigint[], rows integer, bytes bigint,
+    token bigint, recent bigint[], slow bigint[], lines flow_line[], newest flow_line[],
+    quota_of_new integer, lane_rows integer[], rows integer, bytes bigint, enough_bytes bigint,
     followers integer, oversize boolean, many bigint
 );
 CREATE TYPE claim_request AS (who claimant, mark bookmark, want demand, finished bigint[]);
