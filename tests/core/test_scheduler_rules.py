@@ -30,23 +30,30 @@ def test_rows_are_claimed_ahead_to_last_until_the_next_claim():
     assert len(arrived(records)) == len(records)
 
 
-@pytest.mark.parametrize("tenants", [1, 1500])
-def test_a_relay_leaves_what_it_cannot_start_soon_to_others(tenants):
+def test_a_relay_leaves_to_others_what_a_flows_window_keeps_it_from_starting():
+    world = World(takes(1))
+    world.write(1000)
+    relay = world.start()
+    world.run(0.9)
+    assert relay.scheduler.unstarted < 100
+
+
+def test_a_relay_leaves_to_others_what_its_slots_keep_it_from_starting():
     world = World(takes(0.1))
-    records = [world.write(tenant=str(n % tenants))[0] for n in range(1500)]
-    world.start(concurrency=8)
-    world.run(0.5)
-    world.start(2, concurrency=8)
-    world.run(14)
-    assert len(arrived(records)) == len(records)
+    for tenant in range(1500):
+        world.write(tenant=str(tenant))
+    relay = world.start(concurrency=8)
+    world.run(5)
+    assert relay.scheduler.unstarted < 32
 
 
-def test_many_tenants_with_backlogs_all_get_their_turns():
-    world = World(takes(0.01))
-    tenants = [world.write(300, tenant=str(n)) for n in range(100)]
-    world.start(concurrency=8)
-    world.run(10)
-    assert min(len(arrived(records)) for records in tenants) >= 16
+def test_more_tenants_than_one_claim_can_serve_all_get_their_turns():
+    world = World(takes(0.001))
+    tenants = [world.write(600, tenant=str(n)) for n in range(50)]
+    world.start(batch_size=100, round_trip=0.01)
+    world.run(1)
+    counts = [len(arrived(records)) for records in tenants]
+    assert min(counts) > max(counts) / 2
 
 
 def test_a_claim_is_shared_equally_so_a_small_flow_does_not_wait_for_many_claims():
@@ -63,7 +70,7 @@ def test_a_claim_is_shared_equally_so_a_small_flow_does_not_wait_for_many_claims
 def test_a_tenant_with_all_its_calls_in_flight_leaves_the_hand_to_others():
     world = World(lambda _, __, record: HANGS if record.tenant == "stuck" else (0.002, None))
     world.start(traits={"max_per_tenant": 2}, publish_timeout=600)
-    for topic in range(60):
+    for topic in range(100):
         world.write(20, f"t{topic}", "stuck")
     world.run(1)
     records = [world.write(tenant=str(n))[0] for n in range(2000)]
@@ -204,6 +211,15 @@ def test_a_large_record_gets_through_while_others_hold_most_of_the_memory():
     assert large.arrived
 
 
+def test_new_flows_that_hang_cannot_fill_the_memory():
+    world = World(lambda _, __, record: HANGS if record.size > 100 else (0.002, None))
+    relay = world.start(publish_timeout=600)
+    for tenant in range(60):
+        world.write(tenant=str(tenant), size=MIB)
+        world.run(0.05)
+    assert relay.peak_bytes < 40 * MIB
+
+
 def test_a_call_holds_about_four_mebibytes():
     world = World(takes(0.001))
     world.start(traits={"max_batch": 500})
@@ -221,6 +237,22 @@ def test_a_flow_finds_its_other_keys_behind_the_long_backlog_of_a_slow_one():
     world.run(3)
     assert other.arrived
     assert relay.scheduler.unstarted < 5000
+
+
+def test_a_claim_reads_past_the_young_rows_that_wait_for_another_topic():
+    world = World(lambda _, topic, __: (1 if topic == "mail" else 0.002, None))
+    world.start(concurrency=64)
+    free = []
+
+    def order(number):
+        world.write(topic="mail", key=number)
+        world.write(key=number)
+        free.extend(world.write())
+
+    for number in range(1000):
+        world.after(number / 500, order, number)
+    world.run(3)
+    assert percentile(free, 0.5) < 0.1
 
 
 def parkings(world):
