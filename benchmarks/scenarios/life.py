@@ -9,7 +9,6 @@ from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import partial
-from typing import Any
 
 import asyncpg
 from txoutbox.adapters.postgres import PostgresStorage
@@ -164,13 +163,12 @@ def _row(label: str, runs: list[Lived]) -> Row:
     return Row(label, rate, "records/s", f"processor µs a record: {spent}")
 
 
-async def _race(title: str, ours: Life, **peer: Any) -> list[Row]:
-    """`peer` is what differs in txoutbox's trial."""
-    trials = {each.contender.name: each for each in (ours, replace(ours, **peer))}
-    runs = await ours.bench.interleave(trials)
+async def _race(title: str, ours: Life, *peers: Life) -> list[Row]:
+    runs = await ours.bench.interleave({each.contender.name: each for each in (ours, *peers)})
     rows = [_row(f"{title}: {name}", lived) for name, lived in runs.items()]
+    ratio = rows[0].value / max(row.value for row in rows[1:])
     note = f"{ours.workload.count:,} records"
-    return [*rows, Row(f"{title}: against txoutbox", rows[0].value / rows[1].value, "x", note)]
+    return [*rows, Row(f"{title}: against txoutbox at its best", ratio, "x", note)]
 
 
 async def life(bench: Bench) -> AsyncIterator[list[Row]]:
@@ -178,7 +176,8 @@ async def life(bench: Bench) -> AsyncIterator[list[Row]]:
     for title, per_commit, count in (("ten a commit", 10, 80_000), ("one a commit", 1, 16_000)):
         workload = Workload(bench.records(count), keys=KEYS)
         ours = Life(bench, _Ours(), workload, per_commit, partial(journal_of, Sink))
-        yield await _race(title, ours, contender=_Theirs(batch_size=1000))
+        peers = (replace(ours, contender=_Theirs(batch_size=size)) for size in (250, 1000))
+        yield await _race(title, ours, *peers)
 
 
 async def life_to_brokers(bench: Bench) -> AsyncIterator[list[Row]]:
@@ -188,9 +187,7 @@ async def life_to_brokers(bench: Bench) -> AsyncIterator[list[Row]]:
         ("NATS", servers.NatsServer, NatsBroker, NatsClient),
         ("Redis", servers.RedisServer, RedisBroker, RedisClient),
     ):
-        yield await _race(
-            title,
-            Life(bench, _Ours(), workload, 10, partial(route_on_new, server, adapter)),
-            contender=_Theirs(concurrency=client.concurrency),
-            destination=partial(route_on_new, server, client),
-        )
+        ours = Life(bench, _Ours(), workload, 10, partial(route_on_new, server, adapter))
+        peer = _Theirs(concurrency=client.concurrency)
+        route = partial(route_on_new, server, client)
+        yield await _race(title, ours, replace(ours, contender=peer, destination=route))
