@@ -146,6 +146,29 @@ async def test_after_many_deliveries_with_give_up_after(app, relay, lifetime):
     await assert_flat(relay, healthy_stream(app, relay, 0))
 
 
+async def test_short_lifetimes_beside_many_deliveries_with_a_long_one(app, relay):
+    await app.pool.execute("UPDATE aioutbox.subscription SET give_up_after = '1 day'")
+
+    async def work(count):
+        await app.write(Record("t", "late", expires_at=timedelta(0)))
+        await relay.claim()
+        assert await relay.store.expire(relay.run)
+        await relay.claim()
+
+    await assert_flat(relay, work, healthy_stream(app, relay, 0))
+
+
+async def test_a_large_claim_looks_up_each_key_once_if_nothing_has_failed(app, relay):
+    await app.write(*numbered(2000, keys=1000))
+    await deliver(relay, 2000)
+    meters = []
+    for keys in (0, 1000):
+        await app.write(*numbered(1000, keys=keys))
+        meters.append(Meter(relay))
+        await deliver(relay, 1000)
+    assert meters[1].pages - meters[0].pages < 8 * 1000
+
+
 @pytest.mark.parametrize("keys", [0, 5])
 async def test_after_many_expiries(app, relay, keys):
     async def work(count):

@@ -64,6 +64,13 @@ async def test_large_records_that_hang_leave_memory_for_a_healthy_topic(app):
     assert acked(app, "healthy") == 30
 
 
+async def test_a_claim_stops_at_eight_mebibytes(app):
+    await app.write(*(Record("t", bytes(MIB)) for _ in range(30)))
+    await app.start()
+    await app.events.delivered(30)
+    assert max(claim.count for claim in app.events.of(Claimed)) == 8
+
+
 async def test_tenants_with_one_record_each_are_claimed_many_at_a_time(app):
     app.broker.max_concurrency = 64
     app.broker.script = lambda call: asyncio.sleep(0)

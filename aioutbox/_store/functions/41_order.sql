@@ -1,11 +1,11 @@
 -- Key order. A keyed row may be leased only if every earlier row of its key is leased with it, or
--- is in a live claim of the same relay. Rows are passed on as tids, which a lock keeps still.
+-- is in a recent claim of the same relay. Rows are passed on as tids, which a lock keeps still.
 --
 -- While an old snapshot is open, deleted rows stay in every index. So a look for a key's rows begins
 -- at a bound that the relay keeps: no keyed row is below `lowest`, and no fresh one below `floor`.
 
--- The keys of the locked rows, each with its lowest locked seq. For many rows it first looks whether
--- the subscription has any row in this state or a later one. Mostly it has none, and gives no keys.
+-- The keys that may have a row in this state or a later one, each with its lowest locked seq. Usually
+-- the whole subscription has no such row. For a large claim, one look at that saves a look for each key.
 CREATE OR REPLACE FUNCTION keys_to_check(
     sub integer, locked tid[], first_state delivery_state, lowest bigint
 ) RETURNS TABLE (key_hash bigint, seq bigint) LANGUAGE sql STABLE
@@ -16,8 +16,8 @@ BEGIN ATOMIC
     GROUP BY 1;
 END;
 
--- Parked rows go along with an earlier row of their key, whatever their flow, in equal runs. Each
--- run costs an unparking, so even a slow key gets a fair length.
+-- Parked rows go along with an earlier row of their key, whatever their flow. Each key gets an equal
+-- number. When those are done the next must be unparked, which is dear, so that number is at least 32.
 CREATE OR REPLACE FUNCTION lock_followers(
     who claimant, want demand, locked tid[], lowest bigint, OUT followers tid[], OUT bytes bigint
 ) LANGUAGE plpgsql AS $$
@@ -62,42 +62,30 @@ BEGIN
         LIMIT 1));
 END $$;
 
--- For each key that has one, its first row that is neither locked nor in a live claim of the relay:
--- that row's seq, and 1 if it is stuck, which means retrying, failed or in one of the relay's slow
--- claims. It is one statement, so that a row which changes its state meanwhile is seen in one or
--- the other.
+-- For each locked key, the first row that is in the way: one that is neither locked nor in a recent
+-- claim of the relay. The answer maps the key to a pair, [seq, is_stuck]. Stuck means retrying, failed
+-- or in one of the relay's slow claims. This must be a single statement. With one for each state, a
+-- row that changed its state in between could be missed.
 CREATE OR REPLACE FUNCTION find_blockers(sub integer, want demand, mark bookmark, locked tid[])
 RETURNS jsonb LANGUAGE plpgsql AS $$
-DECLARE
-    last bigint := (SELECT max(q.seq) FROM queue q WHERE q.ctid = ANY (locked));
-    -- Near the floor, reading all fresh rows costs less than a look for each key.
-    near boolean := last - mark.floor < 8 * cardinality(locked);
 BEGIN
     RETURN (
         SELECT jsonb_object_agg(f.key_hash, f.first) FROM (
-            SELECT b.key_hash, min(ARRAY[
-                b.seq, (b.state IN ('due', 'failed') OR b.claim = ANY (want.slow) IS TRUE)::integer
-            ]) AS first FROM (
-                (SELECT q.key_hash, q.seq, q.state, q.claim FROM queue q
-                 WHERE near AND q.subscription = sub AND q.seq BETWEEN mark.floor AND last
-                   AND q.state::text = 'fresh' AND q.key_hash IS NOT NULL
-                   AND (q.claim = ANY (want.recent)) IS NOT TRUE
-                   AND q.ctid NOT IN (SELECT unnest(locked))
-                 ORDER BY q.seq)
-                UNION ALL
-                SELECT k.key_hash, r.seq, k.state, r.claim FROM (
-                    SELECT DISTINCT c.key_hash, 'fresh'::delivery_state AS state FROM queue c
-                    WHERE NOT near AND c.ctid = ANY (locked)
-                    UNION ALL
-                    SELECT u.key_hash, unnest('{ready,due,behind,failed}'::delivery_state[])
-                    FROM keys_to_check(sub, locked, 'ready', mark.lowest) u) k,
-                LATERAL (
-                    SELECT r.seq, r.claim FROM key_rows(sub, k.key_hash, k.state) r
-                    WHERE r.seq BETWEEN CASE k.state WHEN 'fresh' THEN mark.floor ELSE mark.lowest END
-                                    AND last
-                      AND (r.claim = ANY (want.recent)) IS NOT TRUE
-                      AND r.tid NOT IN (SELECT unnest(locked))
-                    LIMIT 1) r) b
+            -- Arrays compare by their first element, so this keeps the pair with the lowest seq.
+            SELECT k.key_hash, min(ARRAY[
+                r.seq, (k.state IN ('due', 'failed') OR r.claim = ANY (want.slow) IS TRUE)::integer
+            ]) AS first
+            FROM (SELECT DISTINCT c.key_hash, 'fresh'::delivery_state AS state, mark.floor AS bound
+                  FROM queue c WHERE c.ctid = ANY (locked)
+                  UNION ALL
+                  SELECT u.key_hash, unnest('{ready,due,behind,failed}'::delivery_state[]), mark.lowest
+                  FROM keys_to_check(sub, locked, 'ready', mark.lowest) u) k,
+            LATERAL (
+                SELECT r.seq, r.claim FROM key_rows(sub, k.key_hash, k.state) r
+                WHERE r.seq BETWEEN k.bound AND (SELECT max(q.seq) FROM queue q WHERE q.ctid = ANY (locked))
+                  AND (r.claim = ANY (want.recent)) IS NOT TRUE
+                  AND r.tid NOT IN (SELECT unnest(locked))
+                LIMIT 1) r
             GROUP BY 1) f);
 END $$;
 
@@ -113,7 +101,8 @@ DECLARE
     outbox record;
     blockers jsonb;
 BEGIN
-    -- Whatever a backfill gives after this look, find_blockers() will see. It may be below `lowest`.
+    -- A backfill adds rows with old seqs. If it still owes a key one, that key's rows are put off.
+    -- If it has given the row, find_blockers() must see it, so `lowest` is set back to 0.
     SELECT s.epoch, b AS job INTO outbox
     FROM subscription s JOIN backfill b ON b.subscription = s.id WHERE s.id = sub;
     IF (outbox.job).began_at IS NOT NULL THEN
