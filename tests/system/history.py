@@ -71,7 +71,8 @@ class Step:
     def __str__(self):
         if (record := self.record) is None:
             return str(self.id)
-        return f"{record.payload.decode()} ({record.topic}, {record.tenant}, {record.key})"
+        name = record.payload[:20].decode().rstrip()
+        return f"{name} ({record.topic}, {record.tenant}, {record.key})"
 
 
 @dataclass(eq=False)
@@ -169,10 +170,41 @@ class Publish:
     """What the record's history must call it, if it surely failed."""
     is_ambiguous: bool = False
     """An error behind a discarded record of its key may only mean that the broker stopped there."""
+    relay: object = None
+    is_hindered: bool = False
+    """The broker kept its call waiting."""
 
     @property
     def is_final(self):
         return self.answer in (Answer.ACKNOWLEDGED, Answer.DISCARDED)
+
+
+@dataclass
+class Round:
+    """A stretch in which every relay made a claim. A slow machine makes it longer, and no more."""
+
+    span: Span
+    hindered: dict[object, list[Publish]]
+    """For each running relay, a record of each call that the broker kept waiting in this round."""
+
+
+@dataclass
+class Limits:
+    """Those of each relay. The rates are in records a second, for all relays together."""
+
+    calls: int
+    calls_per_tenant: int | None = None
+    rate: float | None = None
+    tenant_rate: float | None = None
+
+
+@dataclass
+class Reading:
+    """What the relays cost PostgreSQL while they delivered a few records."""
+
+    records: int
+    statements: int
+    buffers: int
 
 
 class History:
@@ -188,6 +220,12 @@ class History:
         self.publishes = []
         self.stored = {}
         """What `Admin.get` said of each id at the end."""
+        self.mix = []
+        """What the seed chose for a run under load, in words."""
+        self.limits = None
+        self.rounds = []
+        self.readings = []
+        """A list of readings for each time that the same healthy stream was measured."""
         self._steps_of = defaultdict(list)
         self._writes = {}
         self._publishes_of = defaultdict(list)

@@ -8,15 +8,18 @@ import pytest
 
 from aioutbox import Delivery, Record
 from tests.system import checks
-from tests.system.checks import arrival, memory, order, sending, telling
+from tests.system.checks import arrival, cost, memory, order, progress, sending, telling
 from tests.system.history import (
     HOUR,
     Answer,
     Change,
     History,
+    Limits,
     Operation,
     Pause,
     Publish,
+    Reading,
+    Round,
     Span,
     Step,
     Subscription,
@@ -29,6 +32,7 @@ class Story:
 
     def __init__(self):
         self.history = History()
+        self.history.limits = Limits(calls=64)
         self.clock = count()
         self.mail = self.subscribe("mail", "t")
 
@@ -63,6 +67,22 @@ class Story:
             Publish(to or self.mail, *sent, self.span(), 0, Answer.ACKNOWLEDGED)
         )
         return record
+
+    def claim(self, times=1, hindered=()):
+        for _ in range(times):
+            self.history.rounds.append(Round(self.span(), {None: list(hindered)}))
+
+    def claim_and_publish(self, records):
+        self.claim()
+        for record in records:
+            self.publish(record)
+        self.history.rounds[-1].span.ended = next(self.clock)
+
+    def hang(self, topic):
+        self.publish(self.write(topic))
+        call = self.history.publishes[-1]
+        call.is_hindered, call.answer = True, Answer.NOT_ACKNOWLEDGED
+        return call
 
 
 def lose(story):
@@ -168,6 +188,38 @@ def leave_given_up(story):
     story.history.resends.append((story.mail, story.span(), seen))
 
 
+def stall(story, hindered=()):
+    record = story.write()
+    story.claim(2 * progress.PATIENCE, hindered)
+    story.publish(record)
+
+
+def stall_beside_a_hang(story):
+    story.publish(story.write())
+    stall(story, [story.hang("other")])
+
+
+def trickle(story, in_a_round=2):
+    records = [story.write() for _ in range(200)]
+    for first in range(0, len(records), in_a_round):
+        story.claim_and_publish(records[first : first + in_a_round])
+
+
+def starve(story, topics=1):
+    story.write()
+    for turn in range(2 * progress.PATIENCE):
+        story.claim_and_publish([story.write(f"other {turn % topics}")])
+
+
+def starve_under_a_rate_limit(story):
+    story.history.limits.rate = 0.01
+    starve(story)
+
+
+def read_history_again(story, statements=2):
+    story.history.readings += [[Reading(20, 2, 400)], [Reading(20, statements, 2000)]]
+
+
 FOUND_BY = {
     lose: arrival.every_record_arrives,
     leave_out_of_history: arrival.every_record_arrives,
@@ -191,6 +243,12 @@ FOUND_BY = {
     invent_a_success: telling.histories_invent_nothing,
     leave_out_a_failure: telling.histories_list_each_failure,
     leave_given_up: telling.what_was_given_up_is_sent_again,
+    stall: progress.healthy_records_go_on,
+    stall_beside_a_hang: progress.healthy_records_go_on,
+    trickle: progress.healthy_records_go_on,
+    starve: progress.healthy_records_go_on,
+    starve_under_a_rate_limit: progress.healthy_records_go_on,
+    read_history_again: cost.history_costs_nothing,
 }
 
 
@@ -201,4 +259,34 @@ def test_a_breach_is_found(breach):
 
 
 def test_every_check_is_shown_a_breach():
-    assert set(FOUND_BY.values()) == {*checks.ALWAYS, *checks.EVENTUALLY}
+    assert set(FOUND_BY.values()) == {*checks.ALWAYS, *checks.EVENTUALLY, *checks.UNDER_LOAD}
+
+
+def wait_for_a_key(story):
+    story.history.pauses.append(Pause(None, {"topic": "other"}, Span(0)))
+    story.write("other", key="k")
+    story.write(key="k")
+    story.claim(2 * progress.PATIENCE)
+
+
+def wait_for_a_rate_limit(story):
+    story.history.limits.rate = 0.001
+    story.claim_and_publish([story.write()])
+    stall(story)
+
+
+NO_BREACHES = {
+    "its own backlog": lambda story: trickle(story, progress.OWED_IN_A_ROUND),
+    "one turn for each other flow": lambda story: starve(story, topics=1000),
+    "untried beside a hang": lambda story: stall(story, [story.hang("other")]),
+    "a held key": wait_for_a_key,
+    "a rate limit": wait_for_a_rate_limit,
+    "more claims for the same records": lambda story: read_history_again(story, statements=20),
+}
+
+
+@pytest.mark.parametrize("name", NO_BREACHES)
+def test_a_fair_wait_or_cost_is_no_breach(name):
+    NO_BREACHES[name](story := Story())
+    both = [progress.healthy_records_go_on, cost.history_costs_nothing]
+    assert checks.breaches(story.history, both) == []

@@ -34,6 +34,9 @@ def _facts(history):
         for change in each.changes:
             since = "" if change.since is None else f" since {change.since - history.began:.3f}"
             yield change.span, f"{each.name} takes {sorted(change.topics)}{since}, {options}"
+    for number, each in enumerate(history.rounds):
+        waiting = [len(calls) for calls in each.hindered.values()]
+        yield each.span, f"round {number}, with {waiting} calls kept waiting"
     for publish in history.publishes:
         what = f"{history.write_of(publish) or publish.record.id} replay={publish.record.replay}"
         yield publish.span, f"{publish.subscription.name} gets {what}: {publish.answer.value}"

@@ -76,10 +76,10 @@ class Session:
 
 
 @asynccontextmanager
-async def transaction(world, rng):
+async def transaction(world, rng, isolation=None):
     """It commits, unless the block raises `RollBack` or PostgreSQL asks for a retry."""
     async with world.pool.acquire() as conn:
-        session = Session(world.history, conn, rng.choice(ISOLATION_LEVELS))
+        session = Session(world.history, conn, isolation or rng.choice(ISOLATION_LEVELS))
         with suppress(RollBack, asyncpg.SerializationError, asyncpg.DeadlockDetectedError):
             async with conn.transaction(isolation=session.transaction.isolation):
                 yield session

@@ -4,7 +4,7 @@ It knows nothing of the tables, and allows every order of events that the spans 
 machine can hide a breach, but cannot make one. To add a check, list it here.
 """
 
-from tests.system.checks import arrival, memory, order, sending, telling
+from tests.system.checks import arrival, cost, memory, order, progress, sending, telling
 
 # A run goes on until these are content, or its patience ends.
 EVENTUALLY = [
@@ -27,6 +27,16 @@ ALWAYS = [
     telling.histories_invent_nothing,
     telling.histories_list_each_failure,
     telling.what_was_given_up_is_sent_again,
+]
+# A run under load has thousands of records, and does not read each back.
+UNDER_LOAD = [
+    progress.healthy_records_go_on,
+    cost.history_costs_nothing,
+    arrival.every_record_arrives,
+    sending.only_what_was_committed,
+    sending.not_while_paused,
+    sending.no_repeat_without_a_fault,
+    order.keys_keep_their_order,
 ]
 
 

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
-from itertools import permutations
 
 from tests.system.checks.sending import sent
 from tests.system.history import Span, Step
@@ -29,13 +28,23 @@ class Sending:
 
 def keys_keep_their_order(history):
     for (subscription, _), sendings in _by_key(history).items():
-        for first, second in permutations(sendings, 2):
+        for first, second in _suspect_pairs(sendings):
             if (
                 first.precedes(second)
                 and _overtook(second, first)
                 and not _may_have_come_late(history, subscription, first, second)
             ):
                 yield f"{subscription.name} got {second} before it had acknowledged {first}."
+
+
+def _suspect_pairs(sendings):
+    """A busy key has too many pairs to judge. Most were published in the order of their writes."""
+    places = [(each, each.replay, each.write.place, each.publishes[0].span) for each in sendings]
+    for first in sendings:
+        ended = max(publish.span.ended for publish in first.publishes)
+        for second, replay, place, span in places:
+            if span.began <= ended and (place > first.write.place or replay or first.replay):
+                yield first, second
 
 
 def _by_key(history):
