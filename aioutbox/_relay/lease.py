@@ -36,6 +36,7 @@ class Lease:
         self._on_trial: int | None = None
         self._stored_trial: int | None = None
         self._in_doubt = True
+        """We may hold rows that we do not know of. Claims wait until a heartbeat frees them."""
         self._next_beat = -inf
 
     @property
@@ -69,6 +70,7 @@ class Lease:
         # Counted from before the request, our end of the lease is never later than the server's.
         scheduler.renewed(requested_at + self._settings.lease, beat.has_peers)
         self._stored_trial = on_trial
+        # If a claim failed during this heartbeat, the doubt lasts until the next one.
         self._in_doubt = self._in_doubt and self._beat_now.is_set()
         self._renewed.set()
         self._after_beat(is_gained)

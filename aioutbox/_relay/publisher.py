@@ -64,6 +64,7 @@ class Publisher:
                 if not (woken := self._idle.pop()).cancelled():
                     woken.set_result(None)
             elif not self._closed and len(self._workers) <= self._concurrency:
+                # With every slot taken, one more worker can still give back a resting flow's rows.
                 self._workers.append(_Worker())
                 self._group.start_soon(self._work, self._workers[-1], name="aioutbox publish")
 
@@ -180,7 +181,8 @@ class Publisher:
         waiting_keys: set[int] = set()
         for row in rows:
             expired.append(row.key_hash in waiting_keys or self._scheduler.has_expired(row, now))
-            # Such a row is given back, and may be published after all.
+            # Our countdown runs early, so the row is given back and may be published after all.
+            # Until then the later rows of its key must wait.
             if expired[-1] and row.key_hash is not None and not row.expired_when_claimed:
                 waiting_keys.add(row.key_hash)
         live = replace(call, rows=[r for r, late in zip(rows, expired, strict=True) if not late])
@@ -201,13 +203,13 @@ class Publisher:
         return now
 
     def _close_slice(self) -> None:
-        """Runs on the loop's turn after any worker ran, and does once what they left to be done."""
+        """Runs in the event loop's next turn. It wakes more workers, and tells the relay once."""
         started, self._started_in_slice, self._slice_end = self._started_in_slice, 0, 0.0
         if self._closed:
             return
         if not self._exhausted:
-            # The workers double while their calls wait. A broker that never waits needs only one.
-            # More than this slice could start would only find the next one over, and go idle again.
+            # Wake one worker for each call that waits, so their number doubles while there is work.
+            # Wake no more than this slice started, since the next slice will have no time for more.
             self.wake(max(1, min(started, self._scheduler.calls)))
         self._keep_watch()
         self._after_slice()
@@ -217,7 +219,8 @@ class Publisher:
         self._watch = None
         for worker in self._workers:
             if worker.task and worker.timeout and worker.timeout is worker.overdue:
-                # The count stays as it was, so the timeout takes this cancellation for its own.
+                # With uncancel(), asyncio.timeout takes this for its own cancellation. It then
+                # raises TimeoutError, and the worker lives on.
                 worker.task.cancel()
                 worker.task.uncancel()
                 self._reporter.mishap("a publish", "it ignores cancellation")

@@ -38,7 +38,11 @@ from aioutbox._transient import is_transient
 from aioutbox.events import Started, Stopped
 
 Drain = Callable[[int, float], Awaitable[bool]]
-"""Asked when a drain finds nothing: was a record up to this seq delivered elsewhere since then?"""
+"""A drain that finds nothing calls this with its last seq, and the time when its claim began.
+
+The same Outbox may also run a relay, which holds some rows. The call waits until those are settled.
+It is true if that relay has delivered any since that time, because more may then be claimable.
+"""
 
 _LAST_SETTLE_SECONDS = 1.5
 _FAREWELL_SECONDS = 0.4

@@ -31,9 +31,9 @@ class Settings:
     """Seconds, infinite to keep all, or None to go by what is stored."""
     subscription: str = DEFAULT_SUBSCRIPTION
     topics: tuple[str, ...] | None = None
-    """None is all that the subscription has."""
+    """The patterns that this relay serves. None is all that the subscription has."""
     needs_own_subscription: bool = False
-    """`topics` are all that the broker can take, so one that takes every topic is refused."""
+    """The broker can take only `topics`, so it must not join a subscription of every topic."""
     give_up_after: float | None = None
     tenant_rate_limit: float | None = None
 

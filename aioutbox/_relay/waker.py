@@ -143,7 +143,10 @@ class Waker:
             self._set_mode("connecting")
 
     async def _tend_gate(self) -> None:
-        """Always one statement, so that a dead or silent connection is noticed."""
+        """Take the gate, keep it or let it go, as the load requires.
+
+        Every path sends a statement, so that a dead or silent connection is noticed.
+        """
         asked_at, was_armed = monotonic(), self.armed
         judging = self._has_gate and self._heard >= _NOTIFICATIONS
         heavy = judging and asked_at - self._counting_since < _HEAVY_SECONDS
@@ -153,13 +156,14 @@ class Waker:
             self._has_gate = self.armed = False
             await self.run("release_gate")
             return
-        # Also when another relay had it: that one may have died.
+        # If another relay has the gate we keep asking for it, because that relay may die.
         asking = not self._has_gate and (self._wants_gate or self.armed)
         self._wants_gate = False
         found = (await self.run("check_gate", asking, judging))[0][0]
         if found == "demoted":
             raise DatabaseUnavailableError("The server has become read-only.")
         if asking:
+            # "writers" means that silent writers are still open, so nobody can have the gate yet.
             self._has_gate = found == "taken"
             self.armed = found != "writers" and self._told_to_poll_at < asked_at
         elif found == "commits wait":

@@ -39,8 +39,9 @@ class Bookmark:
     def after(self, snapshot: str, own_id: str, top: int, **bounds: Any) -> Self:
         """The bookmark once a claim with this snapshot and transaction id has committed."""
         _, first_unlisted, running = snapshot.split(":")
-        # A snapshot does not list the transactions from its xmax on, and there may be many. They
-        # began after the claim before, and the next snapshot lists those that are still open.
+        # A snapshot does not list open transactions whose id is at or above its xmax. If that is
+        # below our own id, an unlisted one may hold a turn below `top`. It began after the claim
+        # before, so the next claim reads again from that earlier claim's `top`.
         complete = int(first_unlisted) >= int(own_id)
         return type(self)(
             since=(top if complete else self.top) + 1,

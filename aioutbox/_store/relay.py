@@ -153,8 +153,8 @@ class RelayStore:
         # A heartbeat may have found a new server meanwhile.
         if self.bookmark is bookmark:
             self.bookmark = bookmark.after(**report["bookmark"])
-        # The oldest first. Flows line up in this order, so those that are claimed together also lie
-        # together in the tables.
+        # New flows take their turns in this order, the oldest first. Flows that are claimed
+        # together then have their rows near each other in the tables, which saves reading pages.
         lines = sorted(starmap(Line, report["lines"] or ()), key=attrgetter("first"))
         portions = [lines[at : at + _LINES_AT_ONCE] for at in range(0, len(lines), _LINES_AT_ONCE)]
         claimed = Claimed(

@@ -255,7 +255,8 @@ CREATE TABLE relay (
     started_at   timestamptz NOT NULL DEFAULT now(),
     seen_at      timestamptz NOT NULL,
     expires_at   timestamptz NOT NULL,
-    -- 'listening', or why the relay polls: 'disabled', 'small pool', 'pooler' or 'connecting'.
+    -- 'listening', or why the relay polls: 'disabled', 'small pool', 'pooler', 'two-phase',
+    -- 'connecting' or 'drain'.
     wakeups      text NOT NULL,
     subscription integer NOT NULL,
     -- The server's incarnation at the last heartbeat.

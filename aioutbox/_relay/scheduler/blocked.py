@@ -3,11 +3,13 @@
 A blocked row at the front of a line is in the way of the rows behind it. Parking takes it out of
 the line, but costs more than delivering it, and most such rows would be free in a moment. So:
 
-- A row behind a stuck one is parked at once.
+- A row behind one that is retrying, failed or slow is parked at once.
 - A row that was only just written stays in line, and claims read past it.
-- Other rows are parked a few at a time. Meanwhile their flow is asked for little more than it
-  gets, which keeps flows that share keys in step. A relay that is working flat out has no time
-  to spare, so it parks them only in flows that got nothing.
+- Older rows are parked a few at a time. Say that each order follows a mail of the same key, and the
+  mails are slower. Asking for many orders would only find them blocked. So the relay asks for
+  little more than it got last time, which keeps the two flows in step.
+- A relay whose claims are well filled has no time to spare. It parks older rows only in flows that
+  got nothing.
 """
 
 from collections.abc import Mapping

@@ -62,8 +62,9 @@ def sort_results(call: Call, results: Sequence[Exception | None]) -> Sorted:
     acknowledged, unsent = [], []
     failures: dict[int, Failure] = {}
     stopped_keys: set[int | None] = set()
-    # After a discarded row, an error for its follower may only mean that the run stopped there.
-    # It did not if the follower had a call of its own, or a later row of the key got through.
+    # A broker that discards a row may not try the later rows of its key, and just repeat the error
+    # for them. Their errors count only if each had a call of its own, or if a still later row of
+    # the key was acknowledged, which shows that the broker went on.
     unsure_keys: set[int | None] = set()
     last_through = {row.key_hash: row.seq for row, error in outcomes if error is None}
     for row, error in outcomes:
@@ -151,7 +152,11 @@ def _code_of(error: Exception) -> int | str | None:
 
 
 def _texts(rows: list[Row], results: Sequence[Exception | None]) -> dict[int, str]:
-    """By each error's id. Records that fail in the same words may have each other's quoted."""
+    """Each error's text without payloads, by the error's id.
+
+    A broker may give several records the same text, which quotes the payload of only one of them.
+    So the payloads of all records with that text are taken out of it.
+    """
     errors = {id(error): first_leaf(error) for error in results if error is not None}
     words = {each: describe(error) for each, error in errors.items()}
     payloads: defaultdict[str | None, list[bytes]] = defaultdict(list)

@@ -200,6 +200,7 @@ class Scheduler:
                 flow.paced_until = now + answer.paces[flow.tenant]
             flows.file(flow, now)
 
+        # The tenant "" stands for the whole subscription's rate limit.
         was_cut_short = "" in answer.paces or answer.rows_met >= demand.rows
         self._planner.rotate({*leased, *blocked}, was_cut_short)
         return deal_with_blocked(blocked, leased, is_flat_out=4 * len(answer.rows) >= demand.rows)
@@ -240,8 +241,8 @@ class Scheduler:
             return {}
         ledger.add(rows, answer.oversize, sent_at, now)
         is_void = rows[0].claim < ledger.first_valid
-        # The claim took a row that we have given back, and not yet settled, for one that we still
-        # work on. So it may have brought later rows of that key, which must not go first.
+        # If a row failed while this claim was on its way, the database still saw it as ours.
+        # So the claim may have brought later rows of that key, and they must not go first.
         stopped_keys = ledger.open.returned_keys
         if not is_void and not stopped_keys:
             return self._hand.take(rows)

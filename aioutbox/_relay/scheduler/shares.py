@@ -18,7 +18,8 @@ class Standing(IntEnum):
 # Flows of a standing, together with all worse ones, may hold this much of the whole. So however
 # many flows hang, something is left for those that are known to be better.
 _PART = (1, 7 / 8, 1 / 2, 1 / 8)
-# A party may hold this many times what is still free, so it never takes the last of anything.
+# A party may take more only while it holds less than this many times what is still free. So it ends
+# with 80% or 20% of what the other parties leave.
 _GREED = (4, 1 / 4, 1 / 4, 1 / 4)
 _THIS_AND_BETTER = [tuple(range(standing + 1)) for standing in Standing]
 

@@ -94,11 +94,17 @@ BEGIN ATOMIC
     FROM unnest('{fresh,ready,due,behind,failed}'::delivery_state[]) s(state);
 END;
 
--- Claims never look at parked rows by themselves, so a key's first row must not be one. Whoever
--- parks or removes rows calls this afterwards, in the same transaction. If the first row is parked
--- it becomes ready. Otherwise it stays locked until the commit, so that its own removal comes later
--- and sees what was parked. Returns NULL if there was nothing to do, true if a row became
--- ready, and false if keys were only left in recheck. `removed` has the seq that goes with each key.
+-- A claim finds parked rows only through an earlier row of their key. So a key whose first row is
+-- parked would wait for ever. Whoever parks or removes rows calls this afterwards, in the same
+-- transaction. For each key that has parked rows, it does one of three things:
+--
+-- - If the first row is parked, it becomes ready.
+-- - Otherwise the first row is locked until the commit. Its removal then comes later, and sees
+--   what was parked.
+-- - If another transaction has the first row locked, the key goes into recheck.
+--
+-- Returns true if a row became ready, false if keys only went into recheck, and otherwise NULL.
+-- If the caller removed rows, `removed` has their seqs, in the order of `keys`.
 CREATE OR REPLACE FUNCTION unpark(
     sub integer, keys bigint[], floor bigint, lowest bigint, removed bigint[] = NULL
 ) RETURNS boolean LANGUAGE plpgsql AS $$
@@ -110,8 +116,9 @@ BEGIN
     INTO keys, firsts
     FROM (SELECT g.key, max(g.seq) AS gone FROM unnest(keys, removed) g(key, seq) GROUP BY 1) k
     WHERE (SELECT cardinality(keys) < 50 OR 'behind' IN (SELECT * FROM rows_from(sub, 'behind', lowest)))
-      -- A relay that holds the key's next parked row will come here when it settles that. Only
-      -- a later row counts, or two removals at once could each leave it to the other.
+      -- A key is left out if it has no parked row, or if a relay has claimed its first parked row.
+      -- That relay will call this when it settles. The claimed row must be later than the removed
+      -- one, or two relays that remove rows at once could each leave the work to the other.
       AND (SELECT (r.claim IS NOT NULL AND r.seq > k.gone) IS NOT TRUE
            FROM key_rows(sub, k.key, 'behind') r WHERE r.seq >= lowest LIMIT 1);
     IF keys IS NULL THEN
@@ -143,10 +150,11 @@ BEGIN
     RETURN unparked;
 END $$;
 
--- Make deliveries done, each only if it is still under the claim given for it, or under none.
--- After a failover a seq can belong to another record, but a claim is never made twice.
--- With no reason given, one that was not delivered keeps its last error.
--- With `lasts`, each seq begins a stretch that ends there. Returns how many.
+-- Delete rows from the queue, note them in done, and return how many there were. A row is deleted
+-- only if it is still under the claim given for it, where NULL means unclaimed. That also holds
+-- after a failover, when a seq can belong to another record, because no token is used twice.
+-- With `lasts`, each seq begins a stretch of rows that ends there. With no `reason`, a row that was
+-- not delivered keeps its last error as the reason.
 CREATE OR REPLACE FUNCTION remove(
     sub integer, seqs bigint[], claims bigint[], how outcome, floor bigint, reason text = NULL,
     lasts bigint[] = NULL, lowest bigint = 0, code jsonb = NULL

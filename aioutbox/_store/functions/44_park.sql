@@ -43,15 +43,16 @@ BEGIN
         RETURNING r.key_hash
     )
     SELECT array_agg(t.key_hash) INTO postponed FROM taken t;
-    -- Another's keys may have rows that this relay has not seen, so its `lowest` says nothing of them.
+    -- A key from recheck may have rows that this relay has not seen, so `lowest` is no bound for it.
     IF unpark(sub, parked || postponed, floor, CASE WHEN postponed IS NULL THEN lowest ELSE 0 END) THEN
         RETURN wake_relays() IS NOT NULL;
     END IF;
     RETURN parked IS NOT NULL;
 END $$;
 
--- A flow that stands still would keep the floor where it is. So this makes a batch of that flow's
--- rows ready, which is all the same to them. True if it did.
+-- The floor cannot rise past a fresh row, so a paused or failing flow would keep it where it is.
+-- If the row at the floor is in such a flow, this changes a batch of the flow's rows from fresh to
+-- ready. They stay claimable, and keep their order. True if it changed any.
 CREATE OR REPLACE FUNCTION lift_floor(admitted boolean, sub integer, floor bigint) RETURNS boolean
 LANGUAGE plpgsql AS $$
 DECLARE

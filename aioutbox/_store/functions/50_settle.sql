@@ -1,7 +1,8 @@
 -- What became of leased rows. All of it is safe to repeat: a row changes only under its claim.
 
 -- Remove acknowledged rows, and forget the claims that have no others left. Returns how many rows.
--- `done` has three lines: the first seq of each stretch, its last seq and its claim.
+-- Rows with consecutive seqs are named together, as a stretch. `done` is three arrays of equal length:
+-- the first seq of each stretch, the last seq of each, and the claim of each.
 CREATE OR REPLACE FUNCTION acknowledge(
     sub integer, done bigint[], finished bigint[], floor bigint, lowest bigint
 ) RETURNS integer LANGUAGE plpgsql AS $$
@@ -12,7 +13,7 @@ BEGIN
     RETURN removed;
 END $$;
 
--- A delivery's failures with one more. The first and the last 20 are kept.
+-- Add a failure to a delivery's list. The list keeps the very first failure, and the latest 20.
 CREATE OR REPLACE FUNCTION with_failure(failures jsonb, outcome text, error text, code jsonb)
 RETURNS jsonb LANGUAGE sql STABLE
 RETURN CASE WHEN jsonb_array_length(failures) > 20 THEN failures - 1 ELSE coalesce(failures, '[]') END
@@ -127,8 +128,8 @@ DECLARE
     given_back bigint[];
     acknowledged integer;
 BEGIN
-    -- A failover may have undone earlier settles, and then these claims still hold rows.
-    -- Until the next heartbeat, both sides can be NULL.
+    -- A failover may have undone earlier settles. The finished claims would then still hold rows, so
+    -- they must stay for the heartbeat to free. Right after one, either value compared can be NULL.
     IF (known_boot = (SELECT * FROM incarnation())) IS NOT TRUE THEN
         finished := '{}';
     END IF;

@@ -40,9 +40,10 @@ BEGIN
         WHERE q.ctid = tid AND q.claim = lost.token);
 END $$;
 
--- Release the claims of relays that died, left, or were last heard of before a failover, and those
--- of `me` below `next_token` that it does not `keep`: their answer was lost. True if some remain.
--- No claim is older than the transaction `oldest`.
+-- Release the claims that nobody works on. Those are the claims of relays that died, left, or were
+-- last heard of before a failover. They are also the claims of `me` whose answer was lost: the ones
+-- below `next_token` that are not in `keep`. No claim is older than the transaction `oldest`.
+-- True if a lock kept some from being released.
 CREATE OR REPLACE FUNCTION reap(me bigint, keep bigint[], next_token bigint, oldest xid8)
 RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
@@ -69,9 +70,10 @@ BEGIN
     RETURN remain;
 END $$;
 
--- A transaction that no claim is older than, except those still open in `seen`. `known` has an
--- earlier such bound, and then the transactions that were open at the time. Each of those is looked
--- up by itself, so that a long one which is no claim does not hold the bound down.
+-- Where a heartbeat may begin to read the table claim, as a transaction id. `known` is what the last
+-- heartbeat found: its own such bound, followed by the transactions that were open then. Any of those
+-- may since have committed a claim below the bound, so each is looked up by itself. Taking the oldest
+-- of them as the bound would be simpler, but then any long transaction would hold the bound down.
 CREATE OR REPLACE FUNCTION oldest_claim(known xid8[], seen pg_snapshot) RETURNS xid8
 LANGUAGE plpgsql AS $$
 BEGIN
@@ -81,7 +83,8 @@ BEGIN
         (SELECT c.xact FROM claim c WHERE c.xact = ANY (known[2:]) ORDER BY c.xact LIMIT 1));
 END $$;
 
--- Renew the relay's lease, reap, and tidy up. `beat` is a Heartbeat as JSON; so is the answer.
+-- Renew the relay's lease, reap, and tidy up. The argument and the answer are JSON objects, which
+-- RelayStore.heartbeat() makes and reads.
 CREATE OR REPLACE FUNCTION heartbeat(admitted boolean, beat text) RETURNS text
 LANGUAGE plpgsql AS $$
 DECLARE
