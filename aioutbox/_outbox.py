@@ -72,10 +72,6 @@ class Outbox:
         migrate: With True, a start creates or upgrades the schema. With False, it only checks it.
         logger: Where the relay logs, by default to "aioutbox". It logs no payload or credential.
         debug: With True, the relay logs each step of each delivery at the level `DEBUG`.
-
-    Attributes:
-        writer: A `Writer` for the same schema and hooks.
-        admin: An `Admin` for the same database and schema.
     """
 
     _is_application: ClassVar[bool] = True
@@ -154,7 +150,9 @@ class Outbox:
         self._first_errors: dict[Service, Exception | None] = {}
         """Each drain that is under way, and the first error that a publish raised meanwhile."""
         self.writer = Writer(schema=schema, hooks=self._hooks)
+        """A `Writer` for the same schema and hooks."""
         self.admin = Admin(Database(source, schema))
+        """An `Admin` for the same database and schema."""
 
     @property
     def subscription(self) -> str:

@@ -3,25 +3,12 @@
 import importlib
 import inspect
 import re
-from pathlib import Path
 
-import griffe
 import pytest
 
-PACKAGE = griffe.load("aioutbox", search_paths=[Path(__file__).parents[2]], resolve_aliases=True)
+from docs.reference.generate import public_names
 
-
-def exports(module):
-    for member in module.members.values():
-        if member.name.startswith("_"):
-            continue
-        if not member.is_alias and member.is_module:
-            yield from exports(member)
-        elif member.is_public:
-            yield member
-
-
-EXPORTS = list(exports(PACKAGE))
+EXPORTS = list(public_names())
 each_export = pytest.mark.parametrize("export", EXPORTS, ids=lambda export: export.path)
 
 

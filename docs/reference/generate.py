@@ -1,0 +1,246 @@
+"""Writes the reference from the docstrings. Run it as `python -m docs.reference.generate`.
+
+griffe reads the package and parses the docstrings, and typer describes the command line. This file
+only lays the result out, so that its links work on GitHub.
+"""
+
+import html
+import re
+import subprocess
+import sys
+import tomllib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import griffe
+
+Member: TypeAlias = Any  # A griffe object, or an alias that stands for one.
+
+FOLDER = Path(__file__).parent
+ROOT = FOLDER.parents[1]
+PAGES = tomllib.loads((FOLDER / "pages.toml").read_text("utf-8"))
+PACKAGE = griffe.load("aioutbox", search_paths=[ROOT], resolve_aliases=True)
+NOTICE = "<!-- Do not edit. Run `python -m docs.reference.generate` after changing a docstring. -->"
+INTRODUCTION = """\
+These pages describe every public name and option. They are made from the docstrings, so your
+editor shows the same text. Any name that is not listed here may change without notice.
+
+Wherever an option is a duration, you can pass seconds, a `timedelta`, or text with a unit, such as
+`"500ms"`, `"1h 30m"` or `"7d"`."""
+LINE_LENGTH = 100
+
+
+def public_names(module: Member = PACKAGE) -> Iterator[Member]:
+    for member in module.members.values():
+        if member.name.startswith("_"):
+            continue
+        if not member.is_alias and member.is_module:
+            yield from public_names(member)
+        elif member.is_public:
+            yield member
+
+
+def origin(member: Member) -> str:
+    return str(member.final_target.path if member.is_alias else member.path)
+
+
+def names_by_page() -> dict[str, list[Member]]:
+    """A name that a page lists is left out wherever its whole module is listed."""
+    listed = {
+        page: [PACKAGE.modules_collection[path] for path in PAGES[page]["names"]] for page in PAGES
+    }
+    singled_out = {origin(each) for members in listed.values() for each in members}
+
+    def unpack(member: Member) -> list[Member]:
+        if not member.is_module:
+            return [member]
+        own = [each for each in public_names(member) if each.parent.path == member.path]
+        own.sort(key=lambda each: (each.is_attribute, each.filepath != member.filepath))
+        return [each for each in own if origin(each) not in singled_out]
+
+    return {page: [each for one in listed[page] for each in unpack(one)] for page in PAGES}
+
+
+NAMES = names_by_page()
+PAGE_OF = {origin(member): page for page, members in NAMES.items() for member in members}
+CLASS_PAGES = {each.name: page for page in NAMES for each in NAMES[page] if each.name[0].isupper()}
+
+
+def link(name: str, page: str = "") -> str:
+    return f"[`{name}`]({page and page + '.md'}#{name.lower().replace('.', '')})"
+
+
+def with_links(text: str, owner: Member) -> str:
+    """Links each class that the text names, but not the class that the text is about."""
+
+    def replace(match: re.Match[str]) -> str:
+        name = match[1]
+        is_other_class = name in CLASS_PAGES and name not in owner.path.split(".")
+        return link(name, CLASS_PAGES[name]) if is_other_class else match[0]
+
+    return re.sub(r"`(\w+)`", replace, text)
+
+
+def value_of(name: griffe.ExprName) -> object:
+    """The value of one of the package's constants or private type aliases, or else None."""
+    module, _, short = name.canonical_path.rpartition(".")
+    if not module.startswith("aioutbox.") or isinstance(name.parent, griffe.ExprName):
+        return None
+    target = PACKAGE.modules_collection[module].members[short]
+    if not target.is_attribute or re.match("TypeVar|ParamSpec", str(target.value)):
+        return None
+    return target.value if short.isupper() or origin(target) not in PAGE_OF else None
+
+
+def spelled(expression: object) -> str:
+    """Users cannot look up private constants and type aliases, so their values are shown."""
+    if isinstance(expression, griffe.ExprName):
+        value = value_of(expression)
+        return expression.name.lstrip("_") if value is None else spelled(value)
+    if isinstance(expression, griffe.Expr):
+        return "".join(map(spelled, expression.iterate(flat=True)))
+    return re.sub(r"^'(.*)'$", r'"\1"', str(expression))
+
+
+def signature(name: str, function: Member) -> str:
+    kinds, parts = griffe.ParameterKind, []
+    for each in function.parameters:
+        stars = {kinds.var_positional: "*", kinds.var_keyword: "**"}.get(each.kind, "")
+        if each.kind is kinds.keyword_only and not any(part[0] == "*" for part in parts):
+            parts.append("*")
+        if each.name != "self":
+            default = "" if stars or each.default is None else f" = {spelled(each.default)}"
+            parts.append(f"{stars}{each.name}: {spelled(each.annotation)}{default}")
+    start = f"{'async ' * ('async' in function.labels)}def {name}("
+    end = f") -> {spelled(function.returns)}"
+    if function.name == "__init__":
+        start, end = f"class {name}(", ")"
+    if len(line := start + ", ".join(parts) + end) <= LINE_LENGTH:
+        return line
+    return "\n".join([start, *(f"    {part}," for part in parts), end])
+
+
+def code(*lines: str) -> str:
+    return "\n".join(["```python", *lines, "```"])
+
+
+def bullet(name: str, detail: str, text: str) -> str:
+    return f"- **`{name}`**{detail and f' ({detail})'}{text and ': '}{text}".replace("\n", "\n  ")
+
+
+def described(member: Member, function: Member | None) -> Iterator[str]:
+    """The paragraphs of a docstring, with each option's default beside its description."""
+    sections = member.docstring.parse("google", warnings=False) if member.docstring else []
+    for section in sections:
+        if section.kind is griffe.DocstringSectionKind.text:
+            yield with_links(section.value, member)
+            continue
+        assert section.kind is griffe.DocstringSectionKind.parameters, member.path
+        options = []
+        for option in section.value:
+            default = function.parameters[option.name].default if function else None
+            shown = default not in (None, "None") and option.name[0] != "*"
+            detail = f"default `{spelled(default)}`" if shown else ""
+            options.append(bullet(option.name, detail, with_links(option.description, member)))
+        yield "\n".join(options)
+
+
+def own_members(cls: Member) -> Iterator[Member]:
+    """What a public base class has is described there. A private base has no entry of its own."""
+    for member in cls.all_members.values():
+        defined_in = origin(member).rpartition(".")[0]
+        if member.name[0] != "_" and (defined_in == origin(cls) or defined_in not in PAGE_OF):
+            yield member
+
+
+def attributes(cls: Member, has_constructor: bool) -> Iterator[str]:
+    """A constructor's options are not listed a second time as attributes."""
+    is_enum = any("Enum" in str(base) for base in cls.bases)
+    for member in own_members(cls):
+        if member.is_attribute and (member.docstring or not has_constructor):
+            shape = member.value if is_enum else member.annotation
+            detail = f"`{spelled(shape)}`" if shape else ""
+            text = member.docstring.value if member.docstring else ""
+            yield bullet(member.name, detail, with_links(text, member))
+
+
+def class_entry(cls: Member, shown: dict[str, str]) -> Iterator[str]:
+    """`shown` has the heading of each method so far, so that a shared one is described once."""
+    constructor = cls.all_members.get("__init__")
+    # A dataclass's generated constructor has no line. Its fields are listed as attributes.
+    if constructor is not None and not constructor.lineno:
+        constructor = None
+    yield code(import_line(cls), *(["", signature(cls.name, constructor)] if constructor else []))
+    yield from described(cls, constructor)
+    if bases := [base.name for base in cls.mro() if base.path in PAGE_OF]:
+        yield f"It is a subclass of {link(bases[0], CLASS_PAGES[bases[0]])}."
+    if listed := list(attributes(cls, constructor is not None)):
+        yield from ["Attributes:", "\n".join(listed)]
+    methods = [member for member in own_members(cls) if member.is_function]
+    if shared := [link(shown[origin(each)]) for each in methods if origin(each) in shown]:
+        yield f"It also has the same methods as {', '.join(shared)}."
+    for method in methods:
+        if origin(method) not in shown:
+            shown[origin(method)] = heading = f"{cls.name}.{method.name}"
+            yield from [f"### `{heading}`", code(signature(method.name, method))]
+            yield from described(method, method)
+
+
+def import_line(member: Member) -> str:
+    return f"from {member.parent.path} import {member.name}"
+
+
+def entry(member: Member, shown: dict[str, str]) -> Iterator[str]:
+    yield f"## `{member.name}`"
+    if member.is_class:
+        yield from class_entry(member, shown)
+    elif member.is_attribute:
+        value = ["", f"{member.name} = {spelled(member.value)}"] if member.name.isupper() else []
+        yield from [code(import_line(member), *value), *described(member, None)]
+    elif any("fixture" in str(decorator.value) for decorator in member.decorators):
+        yield from [code(f'pytest_plugins = ["{member.parent.path}"]'), *described(member, None)]
+    else:
+        forms = [signature(member.name, form) for form in member.overloads or [member]]
+        yield from [code(import_line(member), "", *forms), *described(member, member)]
+
+
+def python_page(page: str) -> Iterator[str]:
+    yield f"# {PAGES[page]['title']}"
+    if len(NAMES[page]) > 1:
+        yield ", ".join(link(member.name) for member in NAMES[page])
+    shown: dict[str, str] = {}
+    for member in NAMES[page]:
+        yield from entry(member, shown)
+
+
+def command_line_page() -> str:
+    command = [sys.executable, "-m", "typer", "aioutbox._cli.app", "utils", "docs"]
+    command += ["--name", "aioutbox", "--title", "The command line"]
+    text = html.unescape(subprocess.check_output(command, cwd=ROOT, encoding="utf-8"))
+    text = re.sub(r"(?m)^\* `--help`.*\n", "", text)
+    # typer cuts the summaries short in its list of commands, and does not link them.
+    for name, summary in re.findall(r"(?m)^## `aioutbox (\w+)`\n\n(.*)", text):
+        line = f"* [`{name}`](#aioutbox-{name}): {summary}"
+        text = text.replace(re.findall(rf"(?m)^\* `{name}`: .*", text)[0], line, 1)
+    return text.strip()
+
+
+def index() -> Iterator[str]:
+    yield from ["# Reference", INTRODUCTION]
+    rows = ["| page | names |", "| --- | --- |"]
+    for page, members in NAMES.items():
+        names = ", ".join(link(member.name, page) for member in members)
+        rows.append(f"| [{PAGES[page]['title']}]({page}.md) | {names} |")
+    yield "\n".join([*rows, "| [The command line](cli.md) | Every command and its options. |"])
+
+
+def render() -> dict[Path, str]:
+    pages = {"README": [*index()], "cli": [command_line_page()]}
+    pages |= {page: [*python_page(page)] for page in PAGES}
+    return {FOLDER / f"{page}.md": "\n\n".join([NOTICE, *pages[page]]) + "\n" for page in pages}
+
+
+if __name__ == "__main__":
+    for path, text in render().items():
+        path.write_text(text, "utf-8")
