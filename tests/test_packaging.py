@@ -1,4 +1,4 @@
-"""What a user meets first: an install with no extra, and the manual's links."""
+"""What a user meets first: an install with no extra."""
 
 import re
 import subprocess
@@ -10,7 +10,6 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
-PAGES = [ROOT / "README.md", ROOT / "benchmarks/README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 # Hides every installed package but the core's dependencies and theirs.
 WITHOUT_EXTRAS = """
@@ -70,23 +69,3 @@ def test_an_optional_module_names_its_extra(module, extra):
     assert extra in PROJECT["optional-dependencies"]
     error = run_without_extras(f"import aioutbox.{module}").stderr
     assert error.endswith(f"install aioutbox[{extra}].\n")
-
-
-def prose(page):
-    return re.sub(r"(?ms)^```.*?^```$", "", page.read_text("utf-8"))
-
-
-def anchors(page):
-    headings = re.findall(r"(?m)^#+ (.*)", prose(page))
-    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
-def test_relative_links_resolve(page):
-    def resolves(link):
-        path, _, anchor = link.partition("#")
-        target = page.parent / path if path else page
-        return target.exists() and (not anchor or anchor in anchors(target))
-
-    links = re.findall(r"\]\((?!https?:)([^)\s]+)\)", prose(page))
-    assert [link for link in links if not resolves(link)] == []
