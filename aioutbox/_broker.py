@@ -18,18 +18,19 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, slots=True)
 class Delivery:
-    """What a broker is told about a record, if its `publish` has a parameter named `record`.
+    """What a broker or a handler is told about a record, if it has a parameter named `record`.
 
-    Send `id` with the message, so that consumers can drop repeats. It is the same in every attempt.
+    `key`, `headers`, `content_type` and `tenant` are those of the `Record` that was written.
     """
 
     id: UUID
+    """The same in every attempt. Send it with the message, so that consumers can drop repeats."""
     key: str | None
     headers: Mapping[str, str] = field(repr=False, hash=False)
     content_type: str
     created_at: datetime
     attempt: int
-    """1 on the first try."""
+    """The number of this attempt, counted from 1."""
     replay: int
     """How often the record was deliberately sent again after its delivery."""
     tenant: str | None = None
@@ -47,15 +48,18 @@ Broker: TypeAlias = PayloadBroker | RecordBroker
 """Any object with `async def publish(self, topic, payload)`, which sends one record.
 
 `publish` must return only after the destination has durably acknowledged the record. It raises
-`PermanentError` if no retry can help, and any other exception to have the record retried. If it
-has a parameter named `record`, it also gets the record's `Delivery`. Expect many calls at once,
-and cancellation at any `await`, which is how the relay times a call out.
+`PermanentError` if no retry can help, `ThrottledError` if the destination asks for less, and
+`Discard` if nobody wants the record. After any other exception the record is retried. If `publish`
+has a parameter named `record`, it also gets the record's `Delivery`. Expect many calls at once, and
+cancellation at any `await`, which is how the relay times a call out.
 
 A broker may also be a `BatchBroker`, and may have these attributes:
 
-- `max_concurrency` is the most calls that one relay has in flight.
-- `max_per_tenant` is the most calls that one relay has in flight for a tenant. Declare it where
-  each tenant is a destination of its own. Records with no tenant are exempt.
+- `max_concurrency` is the most calls that one relay runs at once. It counts calls, not records.
+- `max_per_tenant` is the most calls that one relay runs at once for a tenant, over all its topics.
+  Records with no tenant are exempt. Declare it where each tenant is a destination of its own. Such
+  a destination may be gone for months, so the relay then tries a failing tenant less and less
+  often, down to once in five minutes. Requeueing one of the tenant's records tries it at once.
 - `publish_timeout` is how long one call may take, unless the `Outbox` is given its own timeout.
 """
 
@@ -64,13 +68,18 @@ class BatchBroker(Protocol):
     """A broker that takes many records in one call. The relay then calls only `publish_many`.
 
     Inherit from this class to have a type checker verify both methods. A broker that does not
-    inherit works as well, and may leave out `record` and `records`.
+    inherit works as well, and may leave out `record` and `records`. If a subclass overrides only
+    `publish`, the relay calls that method, with one record at a time.
 
     Besides the attributes of any `Broker`, it may have these two:
 
-    - `max_batch` is the most records in one call. The default is 500.
-    - `keeps_order = True` lets one call hold several records of a key. It promises that the
-      destination stores a record only if it has stored every earlier one of that key in the call.
+    - `max_batch` is the most records in one call. The default is 500. A call also holds at most
+      about 4 MiB, or else one larger record.
+    - `keeps_order = True` lets one call hold several records of a key, so that a busy key need not
+      wait a round trip for each. It promises that the destination stores them in order, and stores
+      none after one that it refused. If the destination breaks that promise, the key's order breaks
+      and the relay cannot tell. The records behind a refused one are sent again later, with no
+      attempt counted. A `Discard` does not count as a refusal.
     """
 
     # Abstract, because an inherited method that returned None would acknowledge every record.
@@ -82,16 +91,20 @@ class BatchBroker(Protocol):
     async def publish_many(
         self, topic: str, payloads: list[bytes], /, *, records: list[Delivery]
     ) -> Sequence[Exception | None] | None:
-        """Send several records, which all have the same topic and tenant.
+        """Send several records, which all have the same topic and tenant, and share one timeout.
 
-        Return one item for each record, in order: None if it was acknowledged, or else its error.
-        Returning None in place of that list acknowledges every record.
+        Return one item for each record, in order: None if it was acknowledged, or else its error. A
+        list of the wrong length acknowledges nothing. Returning None in place of the list
+        acknowledges every record, so mind a forgotten `return`.
+
+        If the call raises `PermanentError` or `Discard`, the relay sends the records again one at a
+        time, to find the one that was meant. Any other error counts for all the records.
         """
 
 
 @runtime_checkable
 class RoutingBroker(Protocol):
-    """A broker made of others. The relay publishes to each directly, within its own limits."""
+    """A broker made of others, such as `Router`. Each keeps its own batches, limits and timeout."""
 
     def broker_for(self, topic: str, /) -> Broker:
         """Return the topic's broker, always the same one, or raise `NoRouteError`."""

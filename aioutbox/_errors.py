@@ -14,11 +14,11 @@ class ConfigurationError(OutboxError, ValueError):
 
 
 class InvalidRecordError(OutboxError, ValueError):
-    """A record cannot be stored. Raised before any SQL, so the transaction stays usable."""
+    """A record cannot be stored. This is raised before any SQL, so the transaction stays usable."""
 
 
 class NoTransactionError(OutboxError):
-    """A write was given something that has no open transaction."""
+    """A writer or an inbox was given a connection with no open transaction, or a pool or engine."""
 
 
 class SchemaError(OutboxError):
@@ -30,11 +30,7 @@ class DatabaseUnavailableError(OutboxError, ConnectionError):
 
 
 class BrokerError(OutboxError):
-    """What a broker raises to say why a record was not stored.
-
-    `code` is the destination's own name for its answer, such as an HTTP status. The record's
-    history keeps it apart from the message, so that it can be shown to a customer.
-    """
+    """The base of the errors with which a broker says why a record was not stored."""
 
     code: int | str | None = None
 
@@ -48,10 +44,11 @@ class TransientError(BrokerError):
 
     Args:
         message: What went wrong. Operators see it, so keep credentials and payloads out.
-        retry_after: How long the record waits, up to the policy's `max_delay`. Left out, the policy
-            decides.
-        code: The destination's own name for its answer, such as an HTTP status. The record's
-            history keeps it.
+        retry_after: How long the record waits, up to the `max_delay` of the `RetryPolicy`. By
+            default the policy decides.
+        code: The destination's own name for its answer, such as an HTTP status. It is a whole
+            number or up to 64 characters of text. The record's history keeps it apart from the
+            message, so that you can show it to a customer.
     """
 
     def __init__(
@@ -78,14 +75,14 @@ class TransientError(BrokerError):
 class ThrottledError(TransientError):
     """A broker raises this when the destination asks for less. No attempt is counted.
 
-    Every relay then holds back all records of the same topic and tenant.
+    Every relay then holds back all records of the same topic and tenant. After the wait, they
+    resume one at a time and speed up slowly.
 
     Args:
         message: What went wrong. Operators see it, so keep credentials and payloads out.
-        retry_after: How long to hold them back, up to an hour. Left out, it is 1 second, and grows
-            to 60 while the destination keeps refusing.
-        code: The destination's own name for its answer, such as an HTTP status. The record's
-            history keeps it.
+        retry_after: How long to hold the records back, up to an hour. By default the wait is 1
+            second, and grows to 60 while the destination keeps refusing.
+        code: The destination's own name for its answer, as in `TransientError`.
     """
 
 
@@ -103,8 +100,7 @@ class PermanentError(BrokerError):
     The record becomes `FAILED`, and holds up its key until someone requeues or skips it.
 
     Args:
-        code: The destination's own name for its answer, such as an HTTP status. The record's
-            history keeps it.
+        code: The destination's own name for its answer, as in `TransientError`.
     """
 
 
@@ -113,8 +109,7 @@ class Discard(BrokerError):
 
     Args:
         reason: Why it was dropped. Operators see it, so keep credentials and payloads out.
-        code: The destination's own name for its answer, such as an HTTP status. The record's
-            history keeps it.
+        code: The destination's own name for its answer, as in `TransientError`.
     """
 
     def __init__(self, reason: str, *, code: int | str | None = None) -> None:

@@ -38,8 +38,13 @@ class Handlers:
 
         async with Outbox(handlers, pool, subscription="mail"): ...
 
-    A call that takes longer than `timeout` is cancelled, and retried like one that raised.
-    Each relay runs at most `max_concurrency` calls at once.
+    A handler that raises is retried. It can raise the same errors as any `Broker`.
+
+    Args:
+        timeout: A call that takes longer is cancelled, and then retried. A `publish_timeout` on the
+            `Outbox` overrides it.
+        max_concurrency: The most calls that one relay runs at once. No single topic or tenant gets
+            them all, so that a slow one cannot stop the others.
     """
 
     def __init__(self, *, timeout: Duration = 60, max_concurrency: int = 64) -> None:
@@ -55,10 +60,15 @@ class Handlers:
     def on(self, *patterns: str) -> Callable[[_Function], _Function]:
         """Register the decorated function for topics that match `patterns`, such as "orders.*".
 
-        A topic has one handler: the one that names it exactly, or else the first that matches.
-        The first parameter gets the payload, decoded as its annotation says: `bytes`, `str`, plain
-        JSON (`dict`, `list`, `Any` or none), or any other type through pydantic. A parameter named
-        `record` gets the `Delivery`, and one named `topic` gets the topic.
+        A topic has one handler: the one that names it exactly, or else the first that matches. The
+        function's first parameter gets the payload, decoded as its annotation says:
+
+        - `bytes` gets the payload as it is stored, and `str` gets it as UTF-8 text.
+        - `dict`, `dict[str, Any]`, `list`, `list[Any]`, `Any` or no annotation gets plain JSON.
+        - Any other type, such as a model, a dataclass or `list[int]`, is validated by pydantic.
+
+        A payload that does not fit is retried, since a newer release may understand it. A parameter
+        named `record` gets the `Delivery`, and one named `topic` gets the topic.
         """
         if not patterns or not all(isinstance(pattern, str) for pattern in patterns):
             raise ConfigurationError(

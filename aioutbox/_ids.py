@@ -11,9 +11,16 @@ from aioutbox._errors import InvalidRecordError
 def record_id(*parts: str | bytes | int | UUID | date | Enum) -> UUID:
     """Derive a record's id from `parts`. The same parts give the same id in every release.
 
-    Use it so that a retried request writes only once, as in `record_id("paid", tenant, key)`. A
-    part counts as its text, so `7` and `"7"` are the same, but `("a", "bc")` and `("ab", "c")`
-    differ. An empty part or None raises `InvalidRecordError`.
+    Use it so that a retried request writes only once, as in `record_id("paid", tenant, key)`. Name
+    everything that sets the event apart, since two tenants may send the same key.
+
+    A part counts as its text in UTF-8, so `7` and `"7"` are the same, but `("a", "bc")` and
+    `("ab", "c")` differ. An `Enum` counts as its value. A `datetime` must be aware, and counts as
+    its time in UTC, as in `2030-01-02T03:00:00.000000+00:00`. An empty part or None raises
+    `InvalidRecordError`, because all requests that lack a key would share one id.
+
+    To derive the id in another language, join the parts as netstrings (`4:paid,1:7,`), take the
+    first 16 bytes of the SHA-256, and set the version and variant bits of a version 8 UUID.
     """
     if not parts:
         raise InvalidRecordError('record_id got no parts. Pass some, as in ("paid", order_id).')

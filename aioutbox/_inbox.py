@@ -71,9 +71,11 @@ class Inbox(_BaseInbox):
     Call `accept` in the transaction that makes the effect, on any connection that `Writer` takes.
 
     Args:
-        schema: The PostgreSQL schema of the outbox. Migrate it in the consumer's database.
-        retention: How long an id is remembered at least. None keeps every id. Choose a time longer
-            than any repeat can take.
+        schema: The PostgreSQL schema of the outbox, which also holds the inbox's table. Migrate the
+            consumer's database to create it. No relay has to run there.
+        retention: An id is remembered for at least this long, and None keeps every id. Choose a
+            time longer than any repeat can take, including a rewind of the broker. The longest
+            retention that a consumer has ever used applies to all its ids.
     """
 
     async def accept(
@@ -85,8 +87,10 @@ class Inbox(_BaseInbox):
 
         Args:
             conn: The connection whose transaction makes the effect.
-            record_id: A UUID, or any text of up to 255 bytes.
-            consumer: Names the effect, and not the process, so replicas share one name.
+            record_id: A UUID in any spelling, or any other text or bytes, up to 255 bytes. Other
+                text must match exactly, and is stored as a digest.
+            consumer: The name of the effect, such as "billing". Replicas of a service share one
+                name. Handlers that must each see the record use different names.
         """
         return await run_async(conn, self._accept, self._accept_arguments(record_id, consumer)) == 1
 
@@ -95,8 +99,9 @@ class Inbox(_BaseInbox):
     ) -> int:
         """Forget the expired ids of `consumer`, and return how many there were.
 
-        The longest retention that the consumer has ever used applies. With `shorten`, the retention
-        of this inbox replaces it. At READ COMMITTED, `accept` prunes by itself.
+        At READ COMMITTED, `accept` prunes by itself. Call this now and then if the consumer uses a
+        stricter level, or once it is retired. To shorten a consumer's retention, deploy the new
+        `retention` everywhere, and then call this once with `shorten=True`.
         """
         return await run_async(conn, *self._prune_call(consumer, shorten))
 
@@ -105,11 +110,7 @@ class SyncInbox(_BaseInbox):
     """An `Inbox` for blocking code, on any connection that `SyncWriter` takes.
 
     It remembers the ids that a consumer has handled, so that a repeated record has one effect.
-
-    Args:
-        schema: The PostgreSQL schema of the outbox. Migrate it in the consumer's database.
-        retention: How long an id is remembered at least. None keeps every id. Choose a time longer
-            than any repeat can take.
+    `schema` and `retention` are the same as for `Inbox`.
     """
 
     def accept(
@@ -119,8 +120,5 @@ class SyncInbox(_BaseInbox):
         return run(conn, self._accept, self._accept_arguments(record_id, consumer)) == 1
 
     def prune(self, conn: SyncConnectionLike, *, consumer: str, shorten: bool = False) -> int:
-        """Forget the expired ids of `consumer`, and return how many there were.
-
-        With `shorten`, the retention of this inbox replaces any longer one that was used before.
-        """
+        """Forget the expired ids of `consumer`. `shorten` works as in `Inbox.prune`."""
         return run(conn, *self._prune_call(consumer, shorten))

@@ -28,7 +28,7 @@ from aioutbox._writer import Writer
 from aioutbox.events import Backlog, Hook
 
 DEFAULT_ITERATION_RATE = 5.0
-"""The seconds for which an idle relay waits at most before it looks for records again."""
+"""The longest time, in seconds, that an idle relay waits before it looks for records again."""
 
 
 class Outbox:
@@ -39,43 +39,63 @@ class Outbox:
     seconds, a `timedelta` or text such as "7d".
 
     Args:
-        broker: Where records go. It is `Handlers`, an adapter, a `Router`, or any other `Broker`.
-        database: An `asyncpg.Pool`, which is borrowed and never closed, or a PostgreSQL URL.
-        subscription: The reader of the outbox that this relay serves. Relays of one subscription
-            share its records. Two subscriptions each get their own copy.
+        broker: Where records go. Pass `Handlers`, an adapter, a `Router`, or any other `Broker`.
+        database: A URL of PostgreSQL 14 or newer, SQLAlchemy's `engine.url`, or an `asyncpg.Pool`.
+            The outbox never closes your pool.
+        subscription: Relays with the same subscription share the records between them, so give them
+            all the same destination. Each subscription gets its own copy of a record.
         topics: Patterns such as `["orders.*"]`. A start adds them to the subscription, and this
-            relay publishes no other topics. Left out, they are the patterns of `Handlers`. For any
-            other broker the stored patterns then apply, and a new subscription takes every topic.
-        iteration_rate: The longest that the relay goes without looking for records. Commits and due
-            retries wake it sooner.
+            relay publishes no other topics. If you leave them out, `Handlers` uses the patterns of
+            its handlers. Any other broker gets the topics that are stored for the subscription, or
+            every topic if the subscription is new.
+        iteration_rate: The longest time that the relay goes without looking for records. A commit,
+            a retry that is due or a backlog wakes it sooner.
         publish_timeout: How long one call of the broker may take before its records are retried.
-            Left out, it is the broker's own `publish_timeout`. If the broker has none, it starts at
-            2 seconds and doubles, up to 30, for records that keep timing out.
-        rate_limit: The most records a second for the subscription, across all its relays.
-        tenant_rate_limit: The most records a second for each tenant, across all the subscription's
-            relays. Records with no tenant are exempt.
-        retry: Which errors are retried, how far apart and how often. By default every error but
-            `PermanentError` is retried for ever.
-        give_up_after: How long until an undelivered record is dropped, so that later records of its
-            key go on. With it, no error of the broker makes a record `FAILED`.
-        batch_size: The most records that the relay fetches at once.
-        concurrency: The most calls of the broker in flight. A broker's `max_concurrency` lowers it.
-        lease: How soon the records of a relay that died pass to another relay.
-        stop_timeout: How long a stop waits for publishes that have started.
-        hooks: Functions, plain or async, that are called with each event of `aioutbox.events`.
-        listen: True keeps one connection open to hear of commits at once, and False only polls.
-            Behind a transaction pooler, pass a URL that leads directly to PostgreSQL.
-        retention: How long this subscription keeps a delivered record, and so ignores a repeat of
-            its id. None keeps every record. Left out, the stored retention applies, which is 7 days
-            for a new outbox.
-        schema: The PostgreSQL schema that holds the outbox. Give the writers the same name.
-        migrate: With True, a start creates or upgrades the schema. With False, it only checks it.
-        logger: Where the relay logs, by default to "aioutbox". It logs no payload or credential.
+            Keep it above the broker's slowest answer, or a record is sent again and again. The
+            default is the broker's own `publish_timeout`, which is an adapter's `ack_timeout`. If
+            the broker has none, the timeout starts at 2 seconds, and doubles up to 30 seconds for
+            records that keep timing out.
+        rate_limit: The most records a second for the subscription, across all its relays. Give
+            every relay the same limit. Waiting for the limit uses up no attempt and no timeout.
+        tenant_rate_limit: The most records a second for each tenant, across all its topics and all
+            the subscription's relays. Records with no tenant are exempt. If you also give
+            `rate_limit`, both limits hold.
+        retry: A `RetryPolicy`, which says which errors are retried, how far apart and how often. By
+            default every error but `PermanentError` is retried for ever.
+        give_up_after: A record that is still undelivered this long after its write, or after its
+            `deliver_at`, expires, so that later records of its key go on. A record that would
+            become `FAILED` by a broker's error is discarded instead. The latest start decides for
+            the whole subscription, and a start without this option turns it off.
+        batch_size: The most records that the relay fetches at once. It fetches only as many as it
+            can publish soon.
+        concurrency: The most calls of the broker that run at once. A broker's `max_concurrency`
+            lowers it. Each topic and tenant starts with a few calls, gets more while the broker
+            answers, and gets fewer after timeouts.
+        lease: If a relay dies, other relays take over its records after this time. A running relay
+            keeps renewing its lease, and starts no publish once the lease has run out. Each of its
+            SQL statements may take a third of this time, from 2 to 10 seconds.
+        stop_timeout: How long a stop waits for publishes that have started. A stop takes at most 3
+            seconds more, so give the process longer than that to exit.
+        hooks: Functions that are called with each event of `aioutbox.events`. See `Hook`.
+        listen: With True, the relay keeps one connection open to hear of commits at once. With
+            False, it only polls. Behind a transaction pooler, pass a URL that leads directly to
+            PostgreSQL.
+        retention: How long this subscription keeps a delivered record. A repeat of the record's id
+            is ignored for that long. None keeps every record. A start stores the value, and running
+            relays follow within a minute. If you leave it out, the stored value applies. A new
+            subscription gets the longest that any other has, or 7 days if it is the first.
+        schema: The PostgreSQL schema that holds the outbox. Several outboxes may share a database
+            and a process. Give the writers the same name, because a relay with another name makes a
+            new, empty outbox.
+        migrate: With True, a start creates or upgrades the schema, and runs no DDL if the schema is
+            current. With False, a start only checks the schema.
+        logger: Where the relay logs. The default is the logger "aioutbox". Payloads and credentials
+            are never logged, and are removed from the text of a broker's errors.
         debug: With True, the relay logs each step of each delivery at the level `DEBUG`.
     """
 
     _is_application: ClassVar[bool] = True
-    """Only the application's own outbox stores its settings. Others go by what is stored."""
+    """False where a command builds the outbox, which must not overwrite the stored options."""
 
     def __init__(
         self,
@@ -167,7 +187,8 @@ class Outbox:
         await self.stop()
 
     async def prepare(self) -> None:
-        """Migrate the schema and store the subscription with its options, without running a relay.
+        """Check or migrate the schema and store the subscription's options, without running a
+        relay.
 
         Call it as a deploy's first step, so that no writer starts before its subscriptions exist.
         """
@@ -178,9 +199,11 @@ class Outbox:
             await patiently(membership.store)
 
     async def start(self) -> None:
-        """Check the schema and start the relay. It raises for the database, never for the broker.
+        """Do what `prepare` does, and start the relay. If it is already running, do nothing.
 
-        Starting an outbox that is running does nothing.
+        This may raise `DatabaseUnavailableError`, `SchemaError` or `ConfigurationError`. It does
+        not raise when the broker is down. Use a running outbox only from the event loop that
+        started it. Brokers and hooks inherit no context variables from the caller.
         """
         if self._service is not None and self._service.stopping:
             await self.stop()
@@ -193,24 +216,39 @@ class Outbox:
             raise
 
     async def stop(self) -> None:
-        """Let started publishes finish for up to `stop_timeout`, and hand back the rest."""
+        """Stop the relay. Any task may call this, and the outbox can be started again.
+
+        Publishes that have started get `stop_timeout` to finish. The other records wait for the
+        next relay, with no attempt counted. Close the broker and the pool afterwards.
+        """
         if self._service is not None:
             await self._service.stop()
 
     async def run(self) -> None:
-        """Run until cancelled or stopped, then stop gracefully. It raises if it is unsubscribed."""
+        """Start the relay, and wait until it is stopped. Cancelling this call stops it gracefully.
+
+        If the subscription is removed meanwhile, this call raises.
+        """
         async with self:
             assert self._service is not None
             await self._service.wait_until_ended()
             self._service.result()
 
     async def drain(self, timeout: Duration | None = None, raise_errors: bool = False) -> int:
-        """Try once each record that is due now, and return how many were delivered.
+        """Try once each record that is due now, prune, and return how many records were delivered.
 
-        It needs no `start()`. If the outbox is running, it also waits for what the relay holds.
-        With `timeout` it returns within that time, and leaves what is not done for the next run.
-        With `raise_errors` it stores every outcome, and then raises the first error that a publish
-        raised meanwhile. A `Discard` is not an error.
+        Use it in tests and cron jobs. It needs no `start`, but if the outbox is running, it also
+        waits for the records that the relay is publishing. It waits for rate limits. If a topic
+        keeps failing or is throttled, the rest of that topic is left for the next run.
+
+        Args:
+            timeout: The call returns within this time, and leaves the remaining records for the
+                next run, with no attempt counted. To leave time to stop, it starts no publish in
+                the last two fifths of the time, or in the last `stop_timeout` plus 3 seconds if
+                that is less. It prunes only if it finishes early.
+            raise_errors: A failed publish is normally just retried later. With True, the call
+                stores every outcome, and then raises the first error that a publish raised. A
+                `Discard` does not count as an error.
         """
         limit = None if timeout is None else seconds("timeout", timeout)
         flag("raise_errors", raise_errors)
@@ -232,7 +270,11 @@ class Outbox:
         return delivered
 
     def health(self) -> Health:
-        """The relay's state as it last saw it. No I/O."""
+        """Say whether the relay is running and can use its database. This does no I/O.
+
+        Keep it out of a web service's readiness probe, since the service can still write records
+        while its relay is down.
+        """
         return self._service.health() if self._service else Health(False, "not started")
 
     def _settings_at_start(self) -> Settings:
@@ -280,7 +322,7 @@ class Outbox:
         await self._check_database()
 
     async def _check_database(self) -> None:
-        """A subclass raises here to refuse a start, before anything is claimed."""
+        """A subclass can raise here to refuse a start, before any record is fetched."""
 
     def _relay(self, settings: Settings, reporter: Reporter, pruner: Pruner) -> Relay:
         wanted = any(getattr(hook, "wants_backlog", False) is True for hook in self._hooks)

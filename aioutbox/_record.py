@@ -40,23 +40,38 @@ class Status(StrEnum):
 class Record:
     """An event to publish. A bad value raises `InvalidRecordError` here, before any SQL.
 
-    Topics, tenants, keys and ids are shown to operators and may be logged, so keep secrets out.
+    Topics, tenants, keys and ids are shown to operators and may be logged, so keep secrets and
+    personal data out of them. The options can be read back as attributes, with `payload` as bytes.
 
     Args:
-        topic: Where the broker sends the record. It has at most 255 bytes.
-        payload: Bytes are kept as they are, and text as UTF-8. Anything else becomes JSON,
-            including dataclasses and pydantic models. The result has at most 16 MiB.
-        id: A UUID or its text. A record whose id is already stored is ignored. Left out, the id is
-            new. `record_id` derives an id from an idempotency key.
-        key: Records that share a key are published in the order written, so one that fails holds up
-            the others. It has at most 1 KiB.
-        headers: Text that travels beside the payload, at most 64 KiB in all.
-        content_type: The payload's media type. Left out, it follows from the payload's type.
-        deliver_at: No publish starts before this time. It is an aware `datetime`, or else a
-            `timedelta` or text such as "5m" that counts from the write. It cannot go with `key`.
+        topic: Where the broker sends the record, in at most 255 bytes.
+        payload: Bytes are stored as they are, text as UTF-8, and anything else as JSON. The result
+            may have up to 16 MiB.
+        id: A UUID or its text. The default is a new, time-ordered UUID. A record whose id is
+            already stored is ignored, even if its topic or payload differs. Use `record_id` to
+            derive an id from an idempotency key.
+        key: Records that share a key are published in the order written, whatever their topics and
+            tenants. So a record that fails holds up the rest of its key. At most 1 KiB.
+        headers: A mapping of text to text that travels beside the payload, at most 64 KiB in all.
+        content_type: The payload's media type, in at most 255 bytes. The default is
+            `application/octet-stream` for bytes, `text/plain; charset=utf-8` for text, and
+            `application/json` for anything else.
+        deliver_at: No publish starts before this time, which must be within 100 years. Pass an
+            aware `datetime`, or a `timedelta` or text such as "2h", which counts from the write on
+            the database's clock. A time that has passed means now. You cannot combine it with
+            `key`.
         tenant: Whose record it is, in at most 255 bytes. Tenants take turns, so that one tenant's
             backlog does not delay the others.
-        expires_at: No publish starts after this time. It is spelled like `deliver_at`.
+        expires_at: No publish starts after this time. It takes the same values as `deliver_at`.
+
+    In a JSON payload, Python's other types are converted like this:
+
+    - A mapping or a dataclass becomes an object. A pydantic model or dataclass becomes what
+      pydantic dumps, under the fields' aliases.
+    - A `UUID` or `Decimal` becomes text, and an `Enum` becomes its value. A `datetime`, `date`,
+      `time` or `timedelta` becomes ISO 8601 text, such as `PT90S`. These can all be keys too.
+    - NaN and the infinities are refused. So is a `SecretStr` or another of pydantic's secrets,
+      unless its model excludes or reveals it, because only the mask would be sent.
     """
 
     topic: str

@@ -25,21 +25,24 @@ class RetryPolicy:
     """Says which errors are retried, how far apart and how often.
 
     Pass it as `Outbox(retry=...)`. For your own async functions, use it as a decorator or through
-    `call`.
+    `call`. With `immediate_retries=2, backoff_retries=3, delay=1, jitter=False` there are six
+    attempts, with waits of 0, 0, 1, 2 and 4 seconds between them.
 
     Args:
         immediate_retries: How many retries come first, with no wait.
-        backoff_retries: How many retries follow, with a growing wait. Left out, there is no limit
-            in the relay, and your own calls get 2.
+        backoff_retries: How many retries follow, with a growing wait. By default the relay has no
+            limit, and your own calls get 2.
         delay: The first of the growing waits.
         backoff_factor: Each later wait is the one before it times this factor.
-        max_delay: No wait is longer than this, except after a `ThrottledError`.
+        max_delay: No wait is longer than this, even if `wait` or the `retry_after` of a
+            `TransientError` asks for more. The relay's wait after a `ThrottledError` is exempt.
         jitter: With True, each wait is shortened at random by up to half.
-        is_transient: An error for which this function returns False is never retried. Left out, the
-            relay retries all but `PermanentError`, and your own calls go by
-            `aioutbox.is_transient`.
+        is_transient: An error for which this function returns False is never retried. By default
+            the relay retries all but `PermanentError`, because a broker may raise anything in an
+            outage. Your own calls go by `aioutbox.is_transient`.
         wait: A tenacity strategy that replaces the growing waits.
-        stop: A tenacity strategy that replaces the default number of retries.
+        stop: A tenacity strategy that replaces the default number of retries. In the relay,
+            `stop_after_delay` counts from the record's first failure.
     """
 
     def __init__(
@@ -80,7 +83,11 @@ class RetryPolicy:
         self._stop = stop
 
     async def call(self, fn: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        """Await `fn` with `args` and `kwargs`, and retry it. The last error is raised as itself."""
+        """Await `fn` with `args` and `kwargs`, and retry it. The last error is raised as itself.
+
+        Retry a whole transaction, and not a statement inside one. A call that lost its connection
+        may have committed, so retry only what is safe to repeat.
+        """
         accepts = self._is_transient or _transient.is_transient
 
         async def attempt() -> T:
@@ -154,5 +161,8 @@ def _state_at(attempt: int) -> RetryCallState:
 
 
 async def retry(fn: Callable[[], Awaitable[T]], attempts: int = 3, delay: Duration = 0.2) -> T:
-    """Await `fn()` up to `attempts` times, backing off from `delay` after transient errors."""
+    """Await `fn()` up to `attempts` times while it raises errors that `is_transient` accepts.
+
+    The first wait is about `delay`, and each later wait is twice as long.
+    """
     return await RetryPolicy(backoff_retries=count("attempts", attempts) - 1, delay=delay).call(fn)

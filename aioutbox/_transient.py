@@ -56,9 +56,14 @@ _MAX_CAUSES = 20
 
 
 def is_transient(error: BaseException) -> bool:
-    """Whether the error, or one that caused it, is a passing fault.
+    """Say whether a retry may cure the error, or the error that caused it.
 
-    Type and SQLSTATE decide. The text is read only where they say nothing.
+    This is true for timeouts, connection errors and `TransientError`, and for PostgreSQL's
+    deadlocks, serialization failures, lock timeouts, shutdowns and "too many connections". It is
+    never true for "no rows", bad arguments, constraint violations or cancellation.
+
+    The error's type and SQLSTATE decide. Only where they say nothing is its text searched, for
+    "deadlock detected", "connection reset by peer", "too many connections" or "timeout".
     """
     chain: list[BaseException] = []
     link: BaseException | None = error

@@ -64,9 +64,14 @@ class _BaseWriter:
 class Writer(_BaseWriter):
     """Adds records to your open transaction, and never commits it. It needs no running outbox.
 
-    Each call takes the connection that makes your other changes: an asyncpg connection, a psycopg
-    `AsyncConnection`, or a SQLAlchemy `AsyncSession` or `AsyncConnection`. A session is flushed
-    first. A connection with no transaction raises `NoTransactionError`.
+    Each call takes the connection or session that makes your other changes. `AsyncConnectionLike`
+    lists the kinds. A session is flushed first. Errors from the database arrive as your driver's
+    own exceptions.
+
+    A call raises `NoTransactionError` if the record would not commit together with your changes.
+    That is so for a pool or an engine, for an asyncpg connection or an autocommit connection
+    outside `conn.transaction()`, and for a SQLAlchemy session with several binds and no
+    `twophase=True`.
 
     Args:
         schema: The PostgreSQL schema of the outbox. Give the relay the same name.
@@ -78,21 +83,29 @@ class Writer(_BaseWriter):
     ) -> bool:
         """Write one record. Return False if its id is already stored, and nothing was written.
 
-        With `replace`, the record takes the place of the stored one, unless a publish of that one
-        may have started.
+        If another open transaction has written the same id, this call waits for it to end.
+
+        With `replace`, the record takes the place of any stored record with its id, and goes to the
+        end of its key's order. The call then returns False, and changes nothing, if the stored
+        record may have been published, or was erased or sent again by an operator.
         """
         return await run_async(conn, *self._call_for(record, replace)) == 1
 
     async def cancel(self, conn: AsyncConnectionLike, id: UUID | str) -> bool:
         """Stop the record with this id from being published, once the transaction commits.
 
-        Return False, and change nothing, if a publish may have started or the id is unknown.
+        Return False, and change nothing, if the record may have been published, was erased, or is
+        unknown. A relay takes a due record within milliseconds, so this is for records that are
+        scheduled, paused, or behind a failed record.
         """
         return bool(await run_async(conn, self._cancel, (parse_id(id).hex,)))
 
     async def write_many(self, conn: AsyncConnectionLike, records: Iterable[Record]) -> int:
-        """Write records in the order given, and return how many had a new id."""
-        # All are gathered first, so that a bad one leaves none of the others written.
+        """Write records in the order given, and return how many had a new id.
+
+        All the records are gathered before any is written, so a bad one leaves none written. Each
+        statement then sends up to 10,000 records or about 4 MiB.
+        """
         gathered: list[Record] = []
         for part in _checked_parts(records):
             if gathered:
@@ -109,8 +122,8 @@ class Writer(_BaseWriter):
 class SyncWriter(_BaseWriter):
     """A `Writer` for blocking code. It adds records to your transaction, and never commits it.
 
-    Each call takes a psycopg `Connection`, a SQLAlchemy `Session` or `Connection`, or Django's
-    `connection`. A connection with no transaction raises `NoTransactionError`.
+    `SyncConnectionLike` lists the connections that it takes. With Django, call it inside
+    `transaction.atomic()`. A connection with no transaction raises `NoTransactionError`.
 
     Args:
         schema: The PostgreSQL schema of the outbox. Give the relay the same name.
@@ -120,16 +133,12 @@ class SyncWriter(_BaseWriter):
     def write(self, conn: SyncConnectionLike, record: Record, *, replace: bool = False) -> bool:
         """Write one record. Return False if its id is already stored, and nothing was written.
 
-        With `replace`, the record takes the place of the stored one, unless a publish of that one
-        may have started.
+        `replace` works as in `Writer.write`.
         """
         return run(conn, *self._call_for(record, replace)) == 1
 
     def cancel(self, conn: SyncConnectionLike, id: UUID | str) -> bool:
-        """Stop the record with this id from being published, once the transaction commits.
-
-        Return False, and change nothing, if a publish may have started or the id is unknown.
-        """
+        """Stop the record with this id from being published, as `Writer.cancel` does."""
         return bool(run(conn, self._cancel, (parse_id(id).hex,)))
 
     def write_many(self, conn: SyncConnectionLike, records: Iterable[Record]) -> int:

@@ -11,14 +11,22 @@ from aioutbox._topics import DEFAULT_SUBSCRIPTION
 
 @dataclass(frozen=True, slots=True)
 class Event:
-    """The base of all events."""
+    """The base of all events. Times are in seconds, and no event holds a payload or a credential.
+
+    Events are not stored, so a crash can lose some. Ignore the types that you do not know.
+    """
 
     subscription: str = field(default=DEFAULT_SUBSCRIPTION, kw_only=True, repr=False)
-    """That of the relay which sent the event."""
+    """The subscription of the relay that sent the event."""
 
 
 Hook: TypeAlias = Callable[[Event], Awaitable[object] | object]
-"""A function that is called with each event. A plain one runs on the event loop: do not block."""
+"""A function that is called with each `Event`. Pass it as `Outbox(hooks=[...])`.
+
+A plain function runs on the event loop, so it must not block. An async function gets its events in
+order from a bounded queue, and each call has 5 seconds. When the queue is full, events are dropped.
+A hook that raises never stops the relay. The log and `Outbox.health` report both faults.
+"""
 
 
 @runtime_checkable
@@ -35,7 +43,11 @@ class HandlerWrapper(Protocol):
     """A hook that also surrounds each call of a handler, such as with a span of the trace."""
 
     def around_handler(self, topic: str, record: Delivery, /) -> AbstractContextManager[object]:
-        """Return a context manager, inside which the handler is then called."""
+        """Return a context manager, inside which the handler is then called.
+
+        The context manager sees the handler's error, but cannot suppress it. An error that it
+        raises itself counts as the handler's.
+        """
         ...
 
 
@@ -62,15 +74,15 @@ class Claimed(Event):
 
 @dataclass(frozen=True, slots=True)
 class Idle(Event):
-    """The relay holds no record and found none to claim."""
+    """The relay has no record to publish, and found none in the database."""
 
     asleep: bool
-    """True if it now waits for a wake-up, false if it polls."""
+    """True if the relay now waits to hear of a commit, and False if it polls."""
 
 
 @dataclass(frozen=True, slots=True)
 class Attempt:
-    """One call of `publish`."""
+    """One attempt to publish a record, which took `duration` seconds."""
 
     topic: str
     record: Delivery
@@ -83,14 +95,15 @@ class Attempt:
 class Delivered(Event):
     """A batch of records was acknowledged by the broker and is now `DONE`.
 
-    Iterate for each record's `Attempt`. The parallel columns serve metrics at a lower cost.
+    `topics`, `durations` and `lags` each have one item for each record, in the same order. You can
+    also iterate over the event to get each record's `Attempt`, which is slower.
     """
 
     topics: Sequence[str] = field(repr=False)
     durations: Sequence[float] = field(repr=False)
-    """Seconds in `publish`."""
+    """How long each publish took."""
     lags: Sequence[float] = field(repr=False)
-    """Seconds from the write, or from `deliver_at` or the replay, to the acknowledgement."""
+    """The time until the acknowledgement, from the write, the `deliver_at` or the replay."""
     _attempts: Callable[[], Iterator[Attempt]] = field(repr=False)
 
     def __len__(self) -> int:
@@ -106,6 +119,7 @@ class Retrying(Event):
 
     attempt: Attempt
     error: str
+    """The error in one line, without credentials."""
     error_type: str
     wait: float
 
@@ -126,7 +140,7 @@ class Discarded(Event):
     attempt: Attempt
     reason: str
     code: int | str | None = None
-    """That of the broker's error, such as a webhook's HTTP status."""
+    """The `code` of the broker's error, such as a webhook's HTTP status."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -140,7 +154,10 @@ class Expired(Event):
 
 @dataclass(frozen=True, slots=True)
 class TopicDown(Event):
-    """A flow keeps failing, so this relay sends it only probes."""
+    """A topic keeps failing for this tenant, so the relay now tries only a record now and then.
+
+    Each relay judges for itself, and sends its own event.
+    """
 
     topic: str
     error: str
@@ -157,14 +174,15 @@ class TopicUp(Event):
 
 @dataclass(frozen=True, slots=True)
 class Listening(Event):
-    """The connection for wake-ups came or went. Without it the relay polls."""
+    """The relay gained or lost the connection on which it hears of commits. It polls without one.
+    """
 
     active: bool
 
 
 @dataclass(frozen=True, slots=True)
 class TopicBacklog:
-    """One topic's part of a `Backlog`. The fields are those of `admin.TopicStats`."""
+    """One topic's part of a `Backlog`. The fields are those of `TopicStats`."""
 
     subscription: str | None
     topic: str
@@ -177,7 +195,10 @@ class TopicBacklog:
 
 @dataclass(frozen=True, slots=True)
 class Backlog(Event):
-    """The whole outbox's state, every few seconds, if a hook has a true `wants_backlog`."""
+    """The whole outbox's state, with fields as in `Stats`.
+
+    It is sent every few seconds, but only if some hook has the attribute `wants_backlog = True`.
+    """
 
     pending: int
     progress: int
@@ -185,7 +206,8 @@ class Backlog(Event):
     oldest_pending_age: float
     topics_down: int
     lateness: Mapping[str | None, float] = field(default_factory=dict, hash=False)
-    """Each subscription's longest wait that is not excused. None is for records that have none."""
+    """The `lateness` of each subscription. The key None is for records that no subscription takes.
+    """
     topics: Sequence[TopicBacklog] = field(default=(), repr=False)
 
 
@@ -198,7 +220,10 @@ class Pruned(Event):
 
 @dataclass(frozen=True, slots=True)
 class Trouble(Event):
-    """A part of the relay, such as "claim" or "settle", raised. It will try again."""
+    """The relay's own work raised an error, and the relay will try again.
+
+    `part` names the work, such as "claim" for fetching records or "settle" for storing outcomes.
+    """
 
     part: str
     error: str

@@ -28,8 +28,8 @@ _numbers = count()
 class Aggregate:
     """A mixin that lets a mapped object `emit` records, in blocking and async sessions alike.
 
-    The records are written in the transaction that saves the object. For another schema or for
-    hooks, set `__outbox_writer__ = SyncWriter(...)` on your class.
+    The records are written in the transaction that saves the object, even if no column changed. For
+    another schema or for hooks, set `__outbox_writer__ = SyncWriter(...)` on your class.
     """
 
     __outbox_writer__: ClassVar[SyncWriter] = SyncWriter()
@@ -37,7 +37,8 @@ class Aggregate:
     def emit(self, record: Record | Callable[[Self], Record]) -> None:
         """Write `record` at the next flush or commit of the session that holds this object.
 
-        A function is called with the object after the flush, when generated values are known.
+        If the record needs a generated value, such as the object's id, pass a function. It is
+        called with the object after the flush, and returns the record.
         """
         if not isinstance(record, Record) and not callable(record):
             raise InvalidRecordError(

@@ -46,11 +46,14 @@ _FIRST_REACH = 1000
 class Admin(ChangeCalls, PauseCalls, SubscriptionCalls, EraseCall):
     """Inspects and repairs an outbox. It needs no running relay, and its reads need only SELECT.
 
-    `Filters` describes the `**filters` that several calls take.
+    A record has one delivery for each subscription that takes it. `list`, `count` and `select` give
+    each record once. `stats`, `failures`, `throughput`, `requeue`, `skip` and `fail` count
+    deliveries. `Filters` describes the `**filters` that several calls take. Where a call takes
+    `on_progress`, that function is called with the running total after each batch.
 
     Args:
-        database: An `asyncpg.Pool`, which is never closed, or a PostgreSQL URL. With a URL each
-            call connects anew, unless it is made inside `async with admin`.
+        database: A PostgreSQL URL, SQLAlchemy's `engine.url`, or an `asyncpg.Pool`, which is never
+            closed. With a URL each call connects anew, unless it is made inside `async with admin`.
         schema: The PostgreSQL schema that holds the outbox.
     """
 
@@ -76,7 +79,8 @@ class Admin(ChangeCalls, PauseCalls, SubscriptionCalls, EraseCall):
     async def stats(self, *, exact: bool = False, subscription: str | None = None) -> Stats:
         """Return the backlog and what holds it up, for one `subscription` or for all.
 
-        The counts of a large backlog are estimated, unless `exact` is set.
+        Beyond 10,000 undelivered records, the counts may come from a sample, which can miss a small
+        tenant. The result's `estimated` then says so. With `exact`, every record is read.
         """
         flag("exact", exact)
         with self._connected():
@@ -85,7 +89,7 @@ class Admin(ChangeCalls, PauseCalls, SubscriptionCalls, EraseCall):
         return diagnose(found, self.schema)
 
     async def get(self, id: UUID | str) -> StoredRecord | None:
-        """The record, or None if it was never committed or has been pruned."""
+        """Return the record with its payload and history, or None if it is not stored."""
         found = await self._store.get(record_id(id))
         return found and decoding.stored_record(*found)
 
@@ -118,13 +122,17 @@ class Admin(ChangeCalls, PauseCalls, SubscriptionCalls, EraseCall):
         newest_first: bool = False,
         **filters: Unpack[Filters],
     ) -> Page:
-        """Return a page of the records that match the `filters`, whatever their status.
+        """Return a page of the records that match the `filters`, without their payloads.
+
+        Filters on the time, the key and the tenant are fast, and so are the status and the topic of
+        undelivered records. Any other filter may search every retained record, so add `since`.
 
         Args:
-            limit: The most records on the page.
+            limit: The most records on the page, up to 10,000.
             cursor: The `cursor` of the page before, to go on from there.
             patience: The search stops after about this long. The page may then be short, or even
-                empty, and still have a cursor. Left out, the search goes on until the page is full.
+                empty, and still have a cursor. By default the search goes on until the page is
+                full.
             newest_first: With True, the newest records come first, and otherwise the oldest.
         """
         count("limit", limit, most=MAX_PAGE)
@@ -147,10 +155,7 @@ class Admin(ChangeCalls, PauseCalls, SubscriptionCalls, EraseCall):
                 reach = min(4 * reach, LONGEST_REACH)
 
     async def count(self, *, on_progress: Progress = None, **filters: Unpack[Filters]) -> int:
-        """Count the records that match the `filters`. The count is exact, so it can be slow.
-
-        `on_progress` is called with the running total after each batch.
-        """
+        """Count the records that match the `filters`. The count is exact, so it can be slow."""
         total = 0
         with self._connected():
             async for found in self._search("find_count", await self._selection(filters)):
@@ -166,7 +171,8 @@ class Admin(ChangeCalls, PauseCalls, SubscriptionCalls, EraseCall):
     ) -> Sequence[FailureGroup]:
         """Return the failed deliveries in at most 100 groups by error, the largest group first.
 
-        `subscription`, `topic` and `tenant` narrow the search, as they do in `Filters`.
+        `subscription`, `topic` and `tenant` narrow the search, as they do in `Filters`. Beyond
+        10,000 failed records, the groups of the larger topics are estimated from a sample.
         """
         selection = Selection.of({"subscription": subscription, "topic": topic, "tenant": tenant})
         with self._connected():
@@ -177,7 +183,7 @@ class Admin(ChangeCalls, PauseCalls, SubscriptionCalls, EraseCall):
         return [decoding.failure_group(group) for group in found]
 
     async def relays(self) -> Sequence[RelayInfo]:
-        """The running relays, then those that died in about the last hour."""
+        """Return the running relays, and then those that died in about the last hour."""
         return [decoding.relay_info(relay) for relay in await self._store.read("relays")]
 
     async def throughput(

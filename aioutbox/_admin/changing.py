@@ -31,11 +31,13 @@ class ChangeCalls(Calls):
         on_progress: Progress = None,
         **filters: Unpack[Filters],
     ) -> Matches:
-        """Find the records that a change with these `filters` would take. Pass the result to one.
+        """Find the records that `requeue`, `skip` or `fail` would change, given these `filters`.
 
-        Records that are written, or that fail, after `as_of` are left out. That is the start of the
-        search, unless you pass the `as_of` of an earlier result. `on_progress` is called with the
-        running total after each batch.
+        A `count` and a later change are two searches, which can find different records. To change
+        only the records that you counted, select them and pass the result to the change.
+
+        Records that are written, or that fail, after `as_of` are left out. By default that is the
+        start of the search. Pass the `as_of` of an earlier result to repeat its search.
         """
         packed, total = bytearray(), 0
         with self._connected():
@@ -52,27 +54,34 @@ class ChangeCalls(Calls):
     ) -> int:
         """Retry failed or retrying records now, or send done ones again. Return how many changed.
 
-        The count is of deliveries. Records that a relay holds are left alone. A skipped record is
-        sent again only by its id, or if the filter `skipped` or `outcome` asks for it.
+        A failed record keeps its place in its key's order, and its attempts are reset. A scheduled
+        record keeps its time. A done record is replayed: it goes to the end of its key's order with
+        the same id, and gets a new deadline from `give_up_after`. Records that a relay is
+        publishing are left alone, so pause their topic first to include them.
+
+        A record that was left unsent on purpose should not go out by accident. So a skipped record
+        is replayed only by its id, or if the filter `skipped` or `outcome` asks for it. A record
+        past its own `expires_at` is replayed only by its id, with no filter but `status` and
+        `subscription`. A cancelled record needs its id and no filter, and an erased record is never
+        replayed.
+
+        Records change in the order written, 1,000 to a transaction. If the call is interrupted, the
+        finished batches stay, and running a replay again repeats them.
 
         Args:
             *ids: The records' ids, or one result of `select`.
-            on_progress: It is called with the running total after each batch.
-            **filters: Alone, they match failed records unless `status` or `outcome` says otherwise.
-                Beside ids they match any status, a record must match both, and a cancelled record
-                is not sent.
+            **filters: Without ids, filters match only failed records, unless `status` or `outcome`
+                says otherwise. With ids, a record must match both, and may have any status. A call
+                with neither ids nor filters is refused.
         """
         return await self._change("requeue", ids, filters, on_progress)
 
     async def skip(
         self, *ids: UUID | str | Matches, on_progress: Progress = None, **filters: Unpack[Filters]
     ) -> int:
-        """Make records done without publishing them, so that their keys go on. Return how many.
+        """Make pending or failed records done without publishing them. Return how many changed.
 
-        Args:
-            *ids: The records' ids, or one result of `select`.
-            on_progress: It is called with the running total after each batch.
-            **filters: These select records as they do for `requeue`.
+        Later records of their keys then go on. `ids` and `filters` work as they do for `requeue`.
         """
         return await self._change("skip", ids, filters, on_progress)
 
@@ -81,20 +90,17 @@ class ChangeCalls(Calls):
     ) -> int:
         """Make pending records `FAILED`, so that each holds up its key. Return how many changed.
 
-        Args:
-            *ids: The records' ids, or one result of `select`.
-            on_progress: It is called with the running total after each batch.
-            **filters: These select records as they do for `requeue`.
+        `ids` and `filters` work as they do for `requeue`.
         """
         return await self._change("fail", ids, filters, on_progress)
 
     async def prune(self, retention: Retention, *, on_progress: Progress = None) -> int:
-        """Forget done records and their ids, and return how many there were.
+        """Delete done records and forget their ids. Return how many there were.
 
         Args:
-            retention: Records go if they have been done for longer than this, or since before this
-                `datetime`. The retentions of the subscriptions are ignored.
-            on_progress: It is called with the running total after each batch.
+            retention: Records go if they have been done for longer than this duration, or since
+                before this `datetime`. The retentions of the subscriptions are ignored, and so is
+                the hour for which a record that no subscription took is kept for new subscriptions.
         """
         total = 0
         with self._connected():
@@ -105,7 +111,7 @@ class ChangeCalls(Calls):
         return total
 
     async def count_prunable(self, retention: Retention) -> int:
-        """How many records `prune` would forget, at most: one that was replayed since stays."""
+        """Return an upper bound on how many records `prune` would delete with this `retention`."""
         with self._connected():
             cutoff = await self._cutoff(retention)
             return int(await self._store.read("count_prunable", cutoff.isoformat()))
@@ -121,10 +127,10 @@ class ChangeCalls(Calls):
     async def _batches(
         self, ids: Sequence[object], filters: Filters
     ) -> AsyncIterator[Sequence[str]]:
-        """Oldest first, so that replays keep key order.
+        """Yields the ids to change, oldest first, so that replays keep key order.
 
-        The search ends before the first change. A change frees keys, whose next records may then
-        fail alike, and a search that was still going would take those too.
+        The search must end before the first change. A change frees keys, whose next records may
+        then fail in the same way, and a search that was still running would take those too.
         """
         first = ids[0] if ids else await self.select(**filters)
         if isinstance(first, Matches):
@@ -151,7 +157,7 @@ async def change_status(
     filters: Filters,
     on_batch: Callable[[Changed], object] = lambda _: None,
 ) -> Changed:
-    """Also counts the records, for a caller that tells a person how many of theirs changed."""
+    """Counts records as well as deliveries, for a caller that reports both to a person."""
     total = Changed()
     with admin._connected():
         selection = await selection_to_change(admin, verb, ids, filters)

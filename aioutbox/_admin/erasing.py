@@ -17,7 +17,11 @@ _MOST_NAMED = 10
 
 
 class EraseIncompleteError(OutboxError):
-    """`erased` records were erased. Those in `remaining` still have their content."""
+    """`Admin.erase` ran out of patience. Call it again.
+
+    `erased` is how many records it erased. `remaining` has the ids of those that still have their
+    content, because a relay or an open transaction is using them.
+    """
 
     def __init__(self, erased: int, remaining: Sequence[UUID]) -> None:
         super().__init__(erased, remaining)
@@ -51,9 +55,8 @@ class EraseCall(Calls):
 
         Args:
             *ids: The records' ids, or a result of `select`.
-            patience: How long to wait for records that a relay holds. After that, this raises
-                `EraseIncompleteError`.
-            on_progress: It is called with the running total after each batch.
+            patience: How long to wait for records that a relay is publishing. After that, this
+                raises `EraseIncompleteError`.
             **filters: They match records of every status. Beside ids, a record must match both.
         """
         allowed = seconds("patience", patience, allow_zero=True)
@@ -76,7 +79,7 @@ class EraseCall(Calls):
     async def _ids_to_erase(
         self, ids: Sequence[UUID | str | Matches], filters: Filters
     ) -> bytearray:
-        """16 bytes each."""
+        """The ids are packed, at 16 bytes each."""
         selection = await self._selection(filters)
         if not ids and selection == Selection():
             raise ConfigurationError(

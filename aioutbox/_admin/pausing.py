@@ -19,9 +19,15 @@ class PauseCalls(Calls):
     ) -> bool:
         """Stop every relay from starting on the records that match all the names given.
 
-        You may name a `topic`, a `tenant` and a `subscription`. Writes go on, and records that a
-        relay already holds still go out. A name that looks mistyped is refused, unless `force` is
-        set. Return False if the same pause was already in force.
+        Writes go on, and records that a relay has already fetched still go out. Return False if the
+        same pause was already in force.
+
+        Args:
+            topic: The topic's exact name.
+            tenant: Pause only this tenant's records.
+            subscription: Pause only the deliveries to this subscription.
+            force: A pause with a mistyped name would stop nothing. So a pattern, or an unknown name
+                that is much like one in use, is refused unless this is True.
         """
         with self._connected():
             scope = await self._names.scope("pause", topic, tenant, subscription)
@@ -40,7 +46,8 @@ class PauseCalls(Calls):
     ) -> bool:
         """End the pause that has the same `topic`, `tenant` and `subscription`.
 
-        Return False if there is none. If a wider or narrower pause is in force, the error names it.
+        Return False if there is none. If a wider or narrower pause is in force instead, raise a
+        `ConfigurationError` that names it.
         """
         with self._connected():
             scope = await self._names.scope("resume", topic, tenant, subscription)

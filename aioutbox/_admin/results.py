@@ -23,23 +23,26 @@ class Outcome(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class DeliveryInfo:
-    """Where a record stands with one subscription."""
+    """Where a record stands with one subscription.
+
+    `attempts`, `last_error`, `failed_at`, `due_at` and `expires_at` are None once the delivery is
+    `DONE`. `done_at` and `outcome` are None until then.
+    """
 
     subscription: str | None
     """None if no subscription takes the record."""
     status: Status
     attempts: int | None
-    """Failed attempts. Like the next four fields, None once it is `DONE`."""
+    """How many attempts have failed."""
     last_error: str | None
     failed_at: datetime | None
     due_at: datetime | None
     """When it is next due, if it is scheduled or retrying."""
     expires_at: datetime | None
     done_at: datetime | None
-    """None until it is `DONE`."""
     outcome: Outcome | None
     reason: str | None
-    """Why it was discarded, or the last error of one that was skipped or expired."""
+    """Why it was discarded. If it was skipped or it expired, this is its last error."""
 
     @property
     def skipped(self) -> bool:
@@ -50,7 +53,9 @@ class DeliveryInfo:
 class RecordInfo(DeliveryInfo):
     """A record without its payload and headers.
 
-    The fields of a delivery are those of the one that was asked for, or else that is worst off.
+    Its `status` and the other fields of `DeliveryInfo` describe the subscription that you asked
+    for, or else the delivery that is worst off. So the record is `DONE` only when all its
+    deliveries are.
     """
 
     id: UUID
@@ -59,22 +64,31 @@ class RecordInfo(DeliveryInfo):
     key: str | None
     content_type: str
     size: int
-    """Bytes of payload."""
+    """The payload's size in bytes."""
     created_at: datetime
     replay: int
+    """How often the record was deliberately sent again."""
     erased: bool
+    """True if its content was erased. A record that was already done keeps its `outcome`."""
     deliveries: tuple[DeliveryInfo, ...]
+    """One for each subscription that takes the record."""
     named: bool
-    """The outbox has a subscription other than the default one."""
+    """True if the outbox has a subscription other than the default one."""
 
 
 @dataclass(frozen=True, slots=True)
 class HistoryEntry:
-    """A failed attempt, or the end of a delivery. Show customers only `at`, `outcome`, `code`."""
+    """A failed attempt, or the end of a delivery.
+
+    An error can name your hosts and quote your code, so show customers only `at`, `outcome` and
+    `code`.
+    """
 
     at: datetime
+    """When the attempt's result was stored, or when the delivery ended."""
     subscription: str | None
     outcome: Literal["failed", "throttled"] | Outcome
+    """This is "failed" or "throttled" for an attempt, and an `Outcome` for an ending."""
     error: str | None
     """The attempt's error. For an ending, it is the `reason` of the delivery."""
     code: int | str | None
@@ -88,7 +102,11 @@ class StoredRecord(RecordInfo):
     headers: Mapping[str, str] = field(repr=False, hash=False)
     payload: bytes = field(repr=False)
     history: tuple[HistoryEntry, ...] = field(repr=False)
-    """Oldest first, replays included. A delivery keeps its first failure and its last 20."""
+    """Each failed attempt and each ending, oldest first, for every subscription and replay.
+
+    A delivery keeps its first failure and its last 20. An attempt whose relay died is not listed,
+    and an erase leaves only the time and outcome of each ending.
+    """
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,7 +115,7 @@ class Page(Sequence[RecordInfo]):
 
     records: tuple[RecordInfo, ...]
     cursor: str | None
-    """Pass it to `list`, with the same filters, to go on. None at the end."""
+    """Pass it to `Admin.list` with the same filters to get the next page. It is None at the end."""
 
     def __len__(self) -> int:
         return len(self.records)
@@ -127,24 +145,25 @@ class RelayInfo:
 
 @dataclass(frozen=True, slots=True)
 class FailureGroup:
-    """Failed deliveries whose errors differ at most in ids and addresses."""
+    """Failed deliveries whose errors differ only in ids, addresses or long numbers."""
 
     code: str
-    """Selects the group, as the filter `error=`."""
+    """Pass it as the filter `error` to select this group."""
     error: str
-    """The error of `example`."""
+    """The error of the record whose id is `example`."""
     example: UUID
     count: int
     capped: bool
-    """Too many records have failed to group them all, so `count` is an estimate."""
+    """True if too many records have failed to group them all, so that `count` is an estimate."""
     topics: tuple[str, ...]
-    """At most 10."""
+    """Up to 10 of their topics."""
     subscriptions: tuple[str, ...]
     first_at: datetime | None
     last_at: datetime | None
 
     @property
     def estimated(self) -> bool:
+        """The same as `capped`."""
         return self.capped
 
 
@@ -158,9 +177,13 @@ class Throughput:
 
 
 class Reason(StrEnum):
-    """What a record waits for or how it ended, in an `Explanation` or a `Problem`."""
+    """What a record waits for or how it ended, in an `Explanation` or a `Problem`.
+
+    A record that is done has the reason with the name of its `Outcome`.
+    """
 
     UNKNOWN = "unknown"
+    """The record was never committed, or it was pruned."""
     DELIVERED = "delivered"
     SKIPPED = "skipped"
     CANCELLED = "cancelled"
@@ -168,23 +191,35 @@ class Reason(StrEnum):
     DISCARDED = "discarded"
     ERASED = "erased"
     FAILED = "failed"
+    """It holds up its key until someone requeues or skips it."""
     LEASED = "leased"
+    """A relay is publishing it."""
     SCHEDULED = "scheduled"
+    """Its `deliver_at` has not come."""
     BEHIND = "behind"
+    """It waits for an earlier record of its key."""
     PAUSED = "paused"
     NO_RELAY = "no relay"
+    """It is due, but no relay is running for it."""
     FILLING = "filling"
+    """Its subscription is still being given earlier records."""
     DOWN = "down"
+    """Its topic or tenant keeps failing, so the relays try only a record now and then."""
     FAILING = "failing"
+    """Attempts for its topic or tenant are failing."""
     THROTTLED = "throttled"
+    """The destination asked for less."""
     UNROUTED = "unrouted"
+    """No subscription takes its topic, or no running relay has a broker for the topic."""
     RETRYING = "retrying"
+    """An attempt failed, and the next one is not due yet."""
     WAITING = "waiting"
+    """It is due, and a relay will come to it."""
 
 
 @dataclass(frozen=True, slots=True)
 class Explanation:
-    """Where a record stands, in plain words that hold no control characters."""
+    """What `Admin.why` returns. `summary` and `next_step` are plain sentences for an operator."""
 
     reason: Reason
     summary: str
@@ -196,7 +231,7 @@ class Explanation:
     others: "tuple[Explanation, ...]" = ()
     """The record's other deliveries, none of which is worse off."""
     can_replay: bool = False
-    """The delivery is done, and `requeue` would send it again."""
+    """True if the delivery is done, and `Admin.requeue` would send it again."""
 
     def __str__(self) -> str:
         return "\n".join([f"{self.summary} {self.next_step}", *map(str, self.others)])

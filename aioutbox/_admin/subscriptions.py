@@ -24,16 +24,16 @@ class SubscriptionInfo:
 
     name: str
     topics: tuple[str, ...]
-    """`("*",)` for every topic."""
+    """Its patterns, which are `("*",)` if it takes every topic."""
     created_at: datetime
     give_up_after: float | None
-    """Seconds."""
+    """The option of `Outbox` with this name, in seconds."""
     filling: bool
-    """It is still being given earlier records. Keys that may have some wait for them."""
+    """True while it is still being given earlier records. Later records of their keys wait."""
     retention: float | None
-    """Seconds for which its done deliveries are kept. None if they all are."""
+    """For how many seconds its done deliveries are kept, or None if all are kept."""
     relays: int
-    """How many are running."""
+    """How many of its relays are running."""
 
 
 class SubscriptionCalls(Calls):
@@ -67,7 +67,6 @@ class SubscriptionCalls(Calls):
             since: The subscription also gets the retained records from this time on that it has not
                 had. If the call is interrupted, any running relay finishes that work.
             patience: How long to wait for open transactions, which may still write such records.
-            on_progress: It is called with the running total after each batch.
         """
         subscription_name("name", name)
         patterns = json.dumps(for_postgresql(topic_patterns(topics)))
@@ -93,7 +92,9 @@ class SubscriptionCalls(Calls):
         return added
 
     async def unsubscribe(self, name: str) -> bool:
-        """Remove the subscription, and give up its deliveries. False if there was none."""
+        """Remove the subscription, and drop what it has not delivered. Return False if it is
+        unknown.
+        """
         subscription_name("name", name)
         with self._connected():
             removed: bool = await self._store.read("unsubscribe", name)

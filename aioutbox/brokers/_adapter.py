@@ -141,7 +141,10 @@ class Adapter(ABC, Generic[Connection, Message]):
         await self.aclose()
 
     async def aclose(self) -> None:
-        """Fails the publishes still waiting, and disconnects within a deadline."""
+        """Disconnect, within 4 seconds. Publishes that are still waiting fail.
+
+        Leaving `async with broker` does the same. A client that you passed in is never closed.
+        """
         state = self._state.get()
         state.closed = True
         await state.at_loop_end.disarm()
@@ -154,7 +157,10 @@ class Adapter(ABC, Generic[Connection, Message]):
             await asyncio.wait(state.closing, timeout=2 * CLOSE_TIMEOUT)
 
     async def publish(self, topic: str, payload: bytes, *, record: Delivery) -> None:
-        """Returns once the broker has acknowledged the record."""
+        """Send one record, and return once the broker has acknowledged it.
+
+        The call has no timer. If you make it yourself, put `asyncio.timeout` around it.
+        """
         (outcome,) = await self.publish_many(topic, [payload], records=[record])
         if outcome is not None:
             raise outcome
@@ -162,9 +168,9 @@ class Adapter(ABC, Generic[Connection, Message]):
     async def publish_many(
         self, topic: str, payloads: Sequence[bytes], *, records: Sequence[Delivery]
     ) -> Sequence[Outcome]:
-        """Gives `None` for each record that the broker acknowledged, and the error for any other.
+        """Return None for each record that the broker acknowledged, and the error for any other.
 
-        Raises if the call failed as a whole. It waits for as long as its caller lets it.
+        This raises if the call failed as a whole. Like `publish`, it has no timer.
         """
         messages: list[Message] = []
         unsent: dict[int, Exception] = {}

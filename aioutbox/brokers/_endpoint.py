@@ -34,11 +34,11 @@ _LEGAL_IN_URL = "%/?:@!$&'()*+,;=[]"
 
 @dataclass(frozen=True, slots=True)
 class Endpoint:
-    """Where one record goes. A `WebhookBroker`'s `resolve` returns it.
+    """Where one record goes. The `resolve` function of a `WebhookBroker` returns it.
 
-    `url` is where the request is sent, `secret` signs it, and `headers` are added to it. A value
-    from which no request could be made raises `ConfigurationError` here. Whether the address is
-    allowed is judged when the request is sent.
+    Build it as `Endpoint(url, secret=None, headers=None)`, with values as for `WebhookBroker`. A
+    value that cannot be used raises `ConfigurationError`, so also build one when a customer saves
+    their settings. Whether the address is allowed is judged only when a request is sent.
     """
 
     url: str = field(repr=False)

@@ -38,8 +38,16 @@ class _ClosingBroker(RecordBroker, Protocol):
 def broker_from_url(url: str, **options: Any) -> _ClosingBroker:
     """Return the adapter for a broker's URL or an SNS topic's ARN. It connects on first use.
 
-    The scheme of `url` picks the adapter, as in `kafka://`, `nats://`, `amqp://`, `redis://` or
-    `https://`. The `options` are passed to that adapter.
+    The `options` are passed to the adapter. The start of `url` picks it:
+
+    - `kafka://` or `kafka+ssl://` gives a `KafkaBroker`.
+    - `nats://` or `tls://` gives a `NatsBroker`.
+    - `amqp://` or `amqps://` gives a `RabbitMQBroker`.
+    - `redis://`, `rediss://`, `valkey://`, `valkeys://` or `unix://` gives a `RedisBroker`.
+    - `arn:aws:sns:` gives an `SnsBroker`.
+    - A queue's URL at AWS gives an `SqsBroker`. For another host, use `sqs+http://` or
+      `sqs+https://`.
+    - Any other `http://` or `https://` URL gives a `WebhookBroker`.
     """
     for pattern, module, name in _ADAPTERS:
         if isinstance(url, str) and re.match(pattern, url.strip(), re.I):

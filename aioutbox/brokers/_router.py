@@ -11,13 +11,16 @@ from aioutbox._topics import TopicTable
 
 
 class Router:
-    """A broker that sends each topic to one of several brokers. Entering it enters them all.
+    """A broker that sends each topic to one of several brokers.
+
+    `async with router` also enters and closes its brokers. A record with no route waits for a relay
+    that has one, so a rolling deploy can add topics.
 
     Args:
         routes: Topic patterns and their brokers, as in `{"orders.*": kafka, "mail.*": hook}`. A
             topic that is named exactly wins, and then the first pattern that matches. Patterns are
-            those of `fnmatch`, so `*` spans dots, and letter case counts. A record with no route
-            waits for a relay that has one.
+            those of `fnmatch`: `*` spans dots, `?` is one character, `[a-z]` is one of a set, and
+            letter case counts.
     """
 
     def __init__(self, routes: Mapping[str, Broker]) -> None:
@@ -36,7 +39,7 @@ class Router:
         self._entered: PerLoop[AsyncExitStack] = PerLoop(AsyncExitStack)
 
     def broker_for(self, topic: str, /) -> Broker:
-        """Raises `NoRouteError` if no pattern matches."""
+        """Return the topic's broker, or raise `NoRouteError` if no pattern matches."""
         broker = self._match(topic)
         return broker.broker_for(topic) if is_router(broker) else broker
 

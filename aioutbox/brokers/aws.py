@@ -177,13 +177,17 @@ class _AwsBroker(Adapter[Any, _Message]):
 
 
 class SqsBroker(_AwsBroker):
-    """Sends every topic to one SQS queue. It connects on first use.
+    """Sends every record to one SQS queue, whatever its topic.
+
+    It needs the extra `aws`. A request holds up to ten records, and up to 64 requests run at once.
 
     Args:
-        queue_url: The queue's URL. The queue is taken for FIFO if its name ends in `.fifo`.
+        queue_url: The queue's URL, which also gives the region and the host that requests go to. A
+            name that ends in `.fifo` marks a FIFO queue.
         client: Your own aiobotocore client, which is never closed.
         session: Your own aiobotocore session, from which the client is made. Without `client` or
-            `session`, credentials are found as AWS's own tools find them.
+            `session`, credentials come from AWS's usual places, and are read again when AWS refuses
+            them. Your own client or session keeps the keys that it first read.
         ack_timeout: How long the relay waits for an acknowledgement before it retries.
         **options: These are passed to aiobotocore's `create_client`, as in `endpoint_url=`.
     """
@@ -222,15 +226,10 @@ class SqsBroker(_AwsBroker):
 
 
 class SnsBroker(_AwsBroker):
-    """Sends every topic to one SNS topic. It connects on first use.
+    """Sends every record to one SNS topic, whatever the record's own topic.
 
-    Args:
-        topic_arn: The ARN of the SNS topic, which also gives the region.
-        client: Your own aiobotocore client, which is never closed.
-        session: Your own aiobotocore session, from which the client is made. Without `client` or
-            `session`, credentials are found as AWS's own tools find them.
-        ack_timeout: How long the relay waits for an acknowledgement before it retries.
-        **options: These are passed to aiobotocore's `create_client`, as in `endpoint_url=`.
+    `topic_arn` names the SNS topic, and gives the region. `client`, `session`, `ack_timeout` and
+    the other `options` are the same as for `SqsBroker`.
     """
 
     _name = "SNS"

@@ -17,7 +17,10 @@ with needs_extra("kafka"):
 __all__ = ["TOMBSTONE", "KafkaBroker"]
 
 TOMBSTONE = "application/x-kafka-tombstone"
-"""The content type of a record that deletes its key from a compacted topic."""
+"""The content type of a record that deletes its key from a compacted topic.
+
+Give the record a key and the payload `b""`. It is sent with a null value.
+"""
 
 _TOPIC = re.compile(r"(?!\.\.?\Z)[A-Za-z0-9._-]{1,249}")
 _RESERVED = _headers.reserved_names()
@@ -26,11 +29,36 @@ _RESERVED = _headers.reserved_names()
 class KafkaBroker(Adapter[Session, Message]):
     """Produces each record to the Kafka topic of the same name, with its key as partition key.
 
+    It needs the extra `kafka`, and connects on first use.
+
     Args:
-        url: Either `kafka://host:port,host:port` or a list of `host:port`.
-        ack_timeout: How long the relay waits for an acknowledgement before it retries.
-        **options: These are librdkafka's properties with underscores for dots, as in
-            `ssl_ca_location=`.
+        url: A URL such as `kafka+ssl://user:password@a:9093,b:9093`, or a list of `host:port`. With
+            `kafka://`, everything is sent in plain text, including the password.
+        ack_timeout: How long the relay waits for an acknowledgement before it retries. The producer
+            gives up on a record after 70% of this time.
+        **options: The options below, and librdkafka's other properties with underscores for dots,
+            as in `client_id="relay"`. All but `oauth_cb` can also go in the URL's query.
+
+    These options have a name or a default that differs from librdkafka's, or are often needed:
+
+    - `max_request_size` is the largest record before compression, and the largest request. The
+      default is 1 MiB. For Event Hubs, set it to 1000000.
+    - `max_batch_size` is the largest batch of several records. The default is 256 KiB.
+    - `compression_type` is `gzip`, `snappy`, `lz4` or `zstd`. By default there is no compression.
+    - `allow_auto_create_topics=True` lets Kafka create a missing topic. Kafka then also creates
+      again any deleted topic that this process has used.
+    - `partitioner` names one of librdkafka's partitioners. The default, `murmur2_random`, places
+      keys as Java's producer does.
+    - `ssl_ca_location` is the file of certificates to trust. The default is what Python trusts.
+      `ssl_certificate_location` and `ssl_key_location` are the files of a client certificate.
+    - `sasl_mechanism` is `PLAIN` by default, or `SCRAM-SHA-256`, `SCRAM-SHA-512` or `OAUTHBEARER`.
+      `sasl_plain_username` and `sasl_plain_password` replace the login in the URL.
+    - `oauth_cb` is a function that returns a token and its expiry, as in confluent-kafka.
+    - `log_level` is how much of librdkafka's log goes to the logger "aioutbox.kafka". The default
+      is 2. Level 3 adds each failed connection, and 7 is everything.
+
+    Order and durability depend on the settings for acknowledgements, idempotence, retries and
+    requests in flight. So you cannot change those, or pass a producer of your own.
     """
 
     _name = "Kafka"

@@ -34,12 +34,16 @@ _LINE_BYTES = len(": \r\n")
 class NatsBroker(Adapter[Session, Message]):
     """Publishes each record to JetStream, with its topic as the subject.
 
-    It connects on first use. Records wait until a stream covers their subject.
+    It needs the extra `nats`, and connects on first use. Records wait until a stream covers their
+    subject.
 
     Args:
-        url: A URL, several of them, or your own connected client, which is never closed.
+        url: A URL, several URLs in a list or with commas between them, or your own connected
+            client.
         ack_timeout: How long the relay waits for an acknowledgement before it retries.
-        **options: These are passed to `nats.connect`, as in `tls=` or `user_credentials=`.
+        **options: These are passed to `nats.connect`, as in `tls=`, `user_credentials=` or
+            `inbox_prefix=`. Options for reconnecting have no effect, because the adapter reconnects
+            by itself.
     """
 
     _name = "NATS"

@@ -40,15 +40,21 @@ _OWN_SETTINGS = ("exchange", "allow_unrouted")
 class RabbitMQBroker(Adapter[Connection, tuple[Message, int]]):
     """Publishes each record to an exchange, with its topic as the routing key.
 
-    It connects on first use, and declares no exchange or queue.
+    It needs the extra `rabbitmq`. On first use it opens one connection, with up to 32 channels. It
+    declares no exchange or queue.
 
     Args:
-        url: An `amqp://` or `amqps://` URL, or pika's `ConnectionParameters`.
+        url: An `amqps://` URL, or an `amqp://` URL, which sends the password in plain text. Its
+            query may hold `exchange`, `allow_unrouted=a.*,b`, and the settings of
+            `pika.URLParameters`, such as `heartbeat=30`. For what a URL cannot say, such as logging
+            in by certificate, pass `pika.ConnectionParameters` instead.
         exchange: The default is `amq.topic`. With `""`, the topic is the name of a queue.
-        allow_unrouted: A record that no queue is bound for waits, unless its topic matches one of
-            these patterns. Then it counts as delivered.
+        allow_unrouted: Topic patterns as in `Router`, such as `["audit.*"]`. A record normally
+            waits until a queue is bound for it. If its topic matches, it counts as delivered even
+            though no queue took it.
         ack_timeout: How long the relay waits for an acknowledgement before it retries.
-        ssl_context: Pass one for a private authority or a client certificate, with `amqps://`.
+        ssl_context: Pass one for a private authority or a client certificate. It needs `amqps://`.
+            By default the system's authorities are trusted.
         client_properties: RabbitMQ shows these, as in `{"connection_name": "relay"}`.
         **unknown: Any other option is refused, with advice on where it belongs.
     """

@@ -81,14 +81,20 @@ _encode_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encod
 
 
 class RedisBroker(Adapter[ConnectionPool, _Message]):
-    """Adds each record to the Redis stream that its topic names. It connects on first use.
+    """Adds each record to the Redis stream that its topic names.
+
+    It needs the extra `redis`, and opens up to 16 connections as it needs them. Redis Cluster is
+    not supported.
 
     Args:
-        url: A URL, or your own `redis.asyncio.Redis`, which is never closed.
-        maxlen: Each stream is trimmed to about this many entries, whether or not they were read.
-            Left out, nothing is trimmed.
-        replicas: How many replicas must have an entry before it counts as delivered. Left out, it
-            is 1 with Sentinel or once the primary has shown a replica, and 0 until then.
+        url: A URL, or your own `redis.asyncio.Redis`, such as Sentinel's `master_for(...)`. For
+            Valkey, pass its URL, which may begin with `valkey://` or `valkeys://`.
+        maxlen: Each stream is trimmed to about this many entries, whether or not they were read. By
+            default nothing is trimmed.
+        replicas: How many replicas must have an entry before it counts as delivered. While fewer
+            are connected, the records wait. With 0, a failover can lose records. The default is 1
+            with Sentinel. Otherwise it is 0 until the primary shows a replica, and then 1 until the
+            process restarts.
         ack_timeout: How long the relay waits for an acknowledgement before it retries.
         **options: These are passed to the connection pool of redis-py.
     """

@@ -60,25 +60,37 @@ class _LoopState:
 class WebhookBroker:
     """Sends each record as a POST request. Only a 2xx answer counts, and no redirect is followed.
 
-    There is no `publish_many`, because in a batch one request that hangs would repeat the others.
+    It needs the extra `webhook`.
 
     Args:
-        url: Where every record goes. Pass either this or `resolve`.
-        resolve: `await resolve(topic, record)` returns the `Endpoint` for each attempt, or raises
-            `Discard`. Its URL is not trusted, so only public addresses are connected to.
-        allow_networks: Private networks that the URLs from `resolve` may lead to all the same.
-        secret: Signs each request as Standard Webhooks says. It is `whsec_...`, the key's bytes, or
+        url: Where every record goes. Pass either this or `resolve`. A user and password in the URL
+            are sent as Basic authentication, in UTF-8.
+        resolve: Use this when each customer has a URL of their own. Before each attempt,
+            `await resolve(topic, record)` returns the `Endpoint`, or raises `Discard` to drop the
+            record. After any other error the record is retried. These URLs are not trusted, so only
+            public addresses are connected to. You cannot combine it with `secret`, `headers`,
+            `session` or `proxy`.
+        allow_networks: Private networks that the URLs from `resolve` may lead to all the same, such
+            as `["10.1.0.0/16"]`, or `["127.0.0.1"]` in tests.
+        secret: Signs each request as Standard Webhooks says. Pass `whsec_...`, the key's bytes, or
             a list of keys while you rotate them.
-        headers: These are sent with every request, as for `Authorization`.
-        session: Your own aiohttp session, which is never closed.
-        max_concurrency: The most requests in flight. The default is 64, or 512 with `resolve`.
-        max_per_tenant: The most requests that one relay has in flight for a tenant. The default is
-            no limit, or 16 with `resolve`.
-        permanent_statuses: An answer with one of these statuses makes the record `FAILED`.
+        headers: These are sent with every request. Use them for `Authorization`, for example.
+        session: Your own aiohttp session, which is never closed. It keeps its own timeout,
+            connection limit and cookies.
+        max_concurrency: The most requests that run at once, and the most connections that stay
+            open. The default is 64, or 512 with `resolve`.
+        max_per_tenant: The most requests that one relay runs at once for a tenant. Records with no
+            tenant are exempt. The default is no limit, or 16 with `resolve`.
+        permanent_statuses: An answer with one of these statuses makes the record `FAILED`. Add 400
+            only if your server means an invalid record by it, since many also answer 400 to a bad
+            signature.
         ssl: How TLS is verified, as in aiohttp.
         proxy: The URL of an HTTP proxy. The variable `HTTPS_PROXY` is not read.
-        ack_timeout: How long the relay waits for an answer before it retries.
+        ack_timeout: How long the relay waits for an answer. The retry is a new request, with the
+            same `webhook-id`.
     """
+
+    # There is no `publish_many`, because one request that hangs would repeat its whole batch.
 
     def __init__(
         self,
@@ -131,7 +143,7 @@ class WebhookBroker:
         await self.aclose()
 
     async def aclose(self) -> None:
-        """Closes its own connections within a deadline, which fails the requests on them."""
+        """Close the adapter's connections, as leaving `async with` does. Open requests fail."""
         state = self._state.get()
         session, state.session, state.closed = state.session, None, True
         await state.at_loop_end.disarm()
@@ -139,7 +151,7 @@ class WebhookBroker:
             await close_quietly(session.close())
 
     async def publish(self, topic: str, payload: bytes, *, record: Delivery) -> None:
-        """Returns once the endpoint has answered 2xx. It waits as long as its caller lets it."""
+        """Send one record, and return once the endpoint has answered 2xx. The call has no timer."""
         target = self._destination
         if not isinstance(target, Target):
             target = await _resolved(target, topic, record)

@@ -20,7 +20,8 @@ _Headers: TypeAlias = Mapping[str, object] | Iterable[tuple[str, object]] | None
 class OpenTelemetryHook:
     """Stores the writer's trace context in each record, and makes a span for each attempt.
 
-    Pass it as `Outbox(hooks=[...])`, and to any `Writer(hooks=[...])` of your own.
+    Pass it as `Outbox(hooks=[...])`, and to any `Writer(hooks=[...])` of your own. It needs the
+    extra `opentelemetry`.
 
     Args:
         tracer_provider: Makes the spans. Left out, it is the global provider.
@@ -41,7 +42,7 @@ class OpenTelemetryHook:
         self._own_propagator = propagator
 
     def write_headers(self) -> dict[str, str]:
-        """The current trace context, as headers."""
+        """Return the current trace context as headers. Writers call this for each write."""
         headers: dict[str, str] = {}
         # Baggage often names users, and a record's headers may go to a stranger's webhook.
         self._propagator.inject(headers, None if self._own_propagator else baggage.clear())

@@ -83,6 +83,8 @@ def _bounded(value: str, known: set[str], limit: int) -> str:
 class PrometheusHook:
     """Keeps the relay's `aioutbox_*` metrics. Pass it as `Outbox(hooks=[...])`.
 
+    It needs the extra `prometheus`.
+
     Args:
         registry: The `prometheus_client` registry that holds the metrics.
         outbox: The label that tells outboxes apart. Give each database or schema its own.

@@ -32,13 +32,16 @@ class _Fault:
 
 
 class MemoryBroker:
-    """Records what is published, and fails or stalls on demand. Use it from the relay's loop."""
+    """A broker for tests, which keeps what it is sent, and fails or stalls on demand.
+
+    Use it only from the event loop that runs the relay.
+    """
 
     def __init__(self) -> None:
         self.messages: list[Message] = []
         """What was acknowledged, in order of arrival."""
         self.attempts = 0
-        """Calls of `publish`, with those that failed or stalled."""
+        """How often `publish` was called, including the calls that failed or stalled."""
         self._faults: list[_Fault] = []
         self._waiters: set[asyncio.Event] = set()
         self._stalled: set[asyncio.Event] = set()
@@ -62,8 +65,8 @@ class MemoryBroker:
     ) -> None:
         """Make publishes raise `error`, which by default is a `TransientError`.
 
-        That lasts for `times` publishes, or else until `recover`. With `topic`, only that one
-        fails.
+        That lasts for `times` publishes, or else until `recover`. With `topic`, only the records of
+        that topic fail.
         """
         if error is None:
             error = TransientError("MemoryBroker was told to fail")

@@ -38,12 +38,18 @@ rm -rf "$1" || { sleep 1; rm -rf "$1"; }
 
 
 class ThrowawayPostgres:
-    """A private PostgreSQL on loopback, removed with its data when the block or process ends.
+    """A private PostgreSQL on loopback, which runs for the length of a `with` block.
 
-    `settings` are server parameters, such as `{"fsync": "off"}`.
+    The server and its data are removed when the block or the process ends. It uses an installed
+    PostgreSQL, or else the one from the extra `testing`. To choose, set `AIOUTBOX_POSTGRES_BIN` to
+    the folder that holds `initdb`.
+
+    Args:
+        settings: Server parameters, such as `{"fsync": "off"}`.
     """
 
     port: int
+    """The port on 127.0.0.1."""
     bin_dir: Path
     data_dir: Path
 

@@ -24,7 +24,7 @@ _KEPT_TABLES = {"backfill", "subscription", "removed_subscription", "installed",
 
 @dataclass(frozen=True, slots=True)
 class WrittenRecord:
-    """A record as it is stored."""
+    """A stored record, as `written` returns it. The fields are those of `Record`."""
 
     id: UUID
     topic: str
@@ -50,10 +50,12 @@ def written(
     conn: AsyncConnectionLike, *, committed: bool = ..., schema: str = ...
 ) -> Awaitable[list[WrittenRecord]]: ...
 def written(conn: object, *, committed: bool = False, schema: str = DEFAULT_SCHEMA) -> object:
-    """List the records written in the open transaction of `conn`. Await it if `conn` is async.
+    """List in order the records that the open transaction of `conn` wrote, including scheduled
+    ones.
 
-    With `committed`, the records of finished transactions are listed too, and no transaction need
-    be open. `schema` names the outbox.
+    Await it if `conn` is async. If the code under test commits, pass `committed=True`. Committed
+    records are then listed too, whether or not they were delivered, and no transaction need be
+    open. `schema` names the outbox.
     """
     statement = Statement.from_template(template("written"), schema)
     statement = replace(statement, needs_transaction=not flag("committed", committed))
@@ -65,9 +67,10 @@ def clear(conn: SyncConnectionLike, *, schema: str = ...) -> None: ...  # type: 
 @overload
 def clear(conn: AsyncConnectionLike, *, schema: str = ...) -> Awaitable[None]: ...
 def clear(conn: object, *, schema: str = DEFAULT_SCHEMA) -> object:
-    """Delete every record, pause and inbox id of the outbox in `schema`. It never commits.
+    """Delete every record, pause and inbox id of the outbox in `schema`. Subscriptions stay.
 
-    Await it if `conn` is async.
+    Await it if `conn` is async. It waits for other transactions that have changed the outbox, and
+    it never commits.
     """
     return _with_tables_locked(conn, schema, template("clear"))
 
@@ -81,10 +84,14 @@ def advance(
     conn: AsyncConnectionLike, duration: Duration, *, schema: str = ...
 ) -> Awaitable[None]: ...
 def advance(conn: object, duration: Duration, *, schema: str = DEFAULT_SCHEMA) -> object:
-    """Bring due times, expiries and throttles nearer, as if `duration` had passed.
+    """Bring every future time of the outbox in `schema` nearer, as if `duration` had passed.
 
-    No time moves to before now. Await it if `conn` is async. It never commits, and a running relay
-    looks again after the commit. `schema` names the outbox.
+    That covers scheduled times, retries, expiries, `give_up_after`, throttles and rate limits. Time
+    jumps, so a record that would have become due and then expired is only expired. Times in the
+    past stay as they are, so nothing is pruned sooner.
+
+    Await it if `conn` is async. It never commits, and relays stand still until you do, so commit
+    before you call `Outbox.drain`.
     """
     steps = template("advance").format(seconds=seconds("duration", duration, allow_zero=True))
     return _with_tables_locked(conn, schema, steps)

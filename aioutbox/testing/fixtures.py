@@ -17,14 +17,14 @@ with needs_extra("testing"):
 
 @pytest.fixture(scope="session")
 def outbox_postgres() -> Iterator[ThrowawayPostgres]:
-    """One throwaway server for the whole run."""
+    """One `ThrowawayPostgres` for the whole test session, with `fsync` off."""
     with ThrowawayPostgres({"fsync": "off"}) as server:
         yield server
 
 
 @pytest.fixture
 def outbox_dsn(outbox_postgres: ThrowawayPostgres) -> Iterator[str]:
-    """The URL of a new database that holds only the outbox's schema."""
+    """The URL of a database that is new for each test, and holds only the outbox's schema."""
     dsn = outbox_postgres.create_database()
     # In a thread, because asyncio.run would unset the event loop of the tests.
     with ThreadPoolExecutor(1) as thread:
@@ -35,7 +35,7 @@ def outbox_dsn(outbox_postgres: ThrowawayPostgres) -> Iterator[str]:
 
 @pytest_asyncio.fixture
 async def outbox_pool(outbox_dsn: str) -> AsyncIterator[asyncpg.Pool]:
-    """An asyncpg pool on that database."""
+    """An asyncpg pool on the database of `outbox_dsn`."""
     pool = await asyncpg.create_pool(outbox_dsn, min_size=0)
     yield pool
     # close() would wait for good on a connection that a failed test still holds.
@@ -44,13 +44,13 @@ async def outbox_pool(outbox_dsn: str) -> AsyncIterator[asyncpg.Pool]:
 
 @pytest.fixture
 def outbox_broker() -> MemoryBroker:
-    """The broker that `outbox` publishes to."""
+    """A new `MemoryBroker` for each test. The fixture `outbox` publishes to it."""
     return MemoryBroker()
 
 
 @pytest_asyncio.fixture
 async def outbox(outbox_broker: MemoryBroker, outbox_dsn: str) -> AsyncIterator[Outbox]:
-    """A running outbox between `outbox_dsn` and `outbox_broker`."""
+    """A running `Outbox` that publishes every topic of `outbox_dsn` to `outbox_broker`."""
     async with Outbox(outbox_broker, outbox_dsn) as running:
         yield running
 

@@ -56,7 +56,7 @@ def names_by_page() -> dict[str, list[Member]]:
         if not member.is_module:
             return [member]
         own = [each for each in public_names(member) if each.parent.path == member.path]
-        own.sort(key=lambda each: (each.is_attribute, each.filepath != member.filepath))
+        own.sort(key=lambda each: each.is_attribute)
         return [each for each in own if origin(each) not in singled_out]
 
     return {page: [each for one in listed[page] for each in unpack(one)] for page in PAGES}
@@ -67,19 +67,19 @@ PAGE_OF = {origin(member): page for page, members in NAMES.items() for member in
 CLASS_PAGES = {each.name: page for page in NAMES for each in NAMES[page] if each.name[0].isupper()}
 
 
-def link(name: str, page: str = "") -> str:
-    return f"[`{name}`]({page and page + '.md'}#{name.lower().replace('.', '')})"
+def link(name: str, page: str = "", label: str = "") -> str:
+    return f"[`{label or name}`]({page and page + '.md'}#{name.lower().replace('.', '')})"
 
 
 def with_links(text: str, owner: Member) -> str:
-    """Links each class that the text names, but not the class that the text is about."""
+    """Links the classes and methods that the text names, but not the class that it is about."""
 
     def replace(match: re.Match[str]) -> str:
-        name = match[1]
+        name = match[2]
         is_other_class = name in CLASS_PAGES and name not in owner.path.split(".")
-        return link(name, CLASS_PAGES[name]) if is_other_class else match[0]
+        return link(match[1], CLASS_PAGES[name]) if is_other_class else match[0]
 
-    return re.sub(r"`(\w+)`", replace, text)
+    return re.sub(r"`((\w+)(\.[a-z_]+)?)`", replace, text)
 
 
 def value_of(name: griffe.ExprName) -> object:
@@ -178,8 +178,9 @@ def class_entry(cls: Member, shown: dict[str, str]) -> Iterator[str]:
     if listed := list(attributes(cls, constructor is not None)):
         yield from ["Attributes:", "\n".join(listed)]
     methods = [member for member in own_members(cls) if member.is_function]
-    if shared := [link(shown[origin(each)]) for each in methods if origin(each) in shown]:
-        yield f"It also has the same methods as {', '.join(shared)}."
+    if shared := [each for each in methods if origin(each) in shown]:
+        links = (link(shown[origin(each)], label=each.name) for each in shared)
+        yield f"It shares these methods with the classes above: {', '.join(links)}."
     for method in methods:
         if origin(method) not in shown:
             shown[origin(method)] = heading = f"{cls.name}.{method.name}"

@@ -45,7 +45,9 @@ def test_it_reports_a_public_module(export):
 
 @each_export
 def test_its_docstring_describes_every_option(export):
+    """An option that several methods share may be described once, by their class."""
     faults = []
+    shared = export.docstring.value if export.docstring else ""
     for thing in with_methods(export):
         text = thing.docstring.value if thing.docstring else ""
         if not text.endswith("."):
@@ -56,5 +58,6 @@ def test_its_docstring_describes_every_option(export):
             f"{thing.name} does not describe {name}"
             for name in options_of(thing)
             if not re.search(rf"(?m)`\**{name}\b|^ +\**{name}: ", text)
+            and f"takes `{name}`" not in shared
         ]
     assert not faults, "\n".join(faults)
