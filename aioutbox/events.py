@@ -174,8 +174,7 @@ class TopicUp(Event):
 
 @dataclass(frozen=True, slots=True)
 class Listening(Event):
-    """The relay gained or lost the connection on which it hears of commits. It polls without one.
-    """
+    """The relay gained or lost the connection on which it hears of commits."""
 
     active: bool
 
@@ -206,8 +205,7 @@ class Backlog(Event):
     oldest_pending_age: float
     topics_down: int
     lateness: Mapping[str | None, float] = field(default_factory=dict, hash=False)
-    """The `lateness` of each subscription. The key None is for records that no subscription takes.
-    """
+    """The `lateness` of each subscription, and under None that of records with none."""
     topics: Sequence[TopicBacklog] = field(default=(), repr=False)
 
 

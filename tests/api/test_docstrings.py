@@ -47,7 +47,7 @@ def test_it_reports_a_public_module(export):
 def test_its_docstring_describes_every_option(export):
     """An option that several methods share may be described once, by their class."""
     faults = []
-    shared = export.docstring.value if export.docstring else ""
+    shared = " ".join(export.docstring.value.split()) if export.docstring else ""
     for thing in with_methods(export):
         text = thing.docstring.value if thing.docstring else ""
         if not text.endswith("."):
