@@ -69,13 +69,14 @@ def paused(site, topic):
 
 
 TROUBLES = [hanging, slow, paused, refusing, throttling]
+MOSTLY_HANGING = [hanging] * 10 + TROUBLES
 
 
-async def held_keys(site, rng):
+async def held_keys(site, rng, troubles=(paused, slow, *TROUBLES)):
     """Half of a healthy flow's records wait for a record of their key in a flow that is behind."""
     mail, orders, tenant = site.name("mail"), site.name("orders"), rng.choice(TENANTS)
     await site.arrival_of(await site.write([site.record(orders, tenant=tenant)]))
-    site.note(orders, "waits for", mail, trouble := rng.choice([paused, slow, *TROUBLES]))
+    site.note(orders, "waits for", mail, trouble := rng.choice(troubles))
     async with trouble(site, mail):
         for _ in range(50):
             keys = [site.name("k") for _ in range(40)]
@@ -93,9 +94,9 @@ async def crowd(site, rng):
     )
 
 
-async def vanishing_crowd(site, rng):
+async def vanishing_crowd(site, rng, ways=("pause", "skip", "expire")):
     """The relays have seen many flows, which are then paused, skipped or expired."""
-    topic, how = site.name("crowd"), rng.choice(["pause", "pause", "skip", "expire"])
+    topic, how = site.name("crowd"), rng.choice(ways)
     site.note(topic, "vanishes by", how)
     lifetime = timedelta(seconds=0.5) if how == "expire" else None
     skip = partial(operate, site, "skip", topic=topic, status="pending")
@@ -115,21 +116,22 @@ async def vanishing_crowd(site, rng):
     await site.arrival_of(await site.write([site.record(site.name("new"))]))
 
 
-async def large_records(site, rng):
-    """More than a relay's memory holds."""
-    tenants, each, size = rng.choice([(4, 2, 16), (4, 2, 16), (1, 20, 4), (80, 1, 1)])
+async def large_records(site, rng, sizes=(16, 4, 1), troubles=MOSTLY_HANGING):
+    """More than a relay's memory holds. The sizes are in MiB."""
+    size = rng.choice(sizes)
+    tenants, count = {16: (4, 8), 4: (1, 20), 1: (80, 80)}[size]
     names = [site.name("t") for _ in range(tenants)]
-    await get_into_trouble(site, rng, site.name("large"), names, tenants * each, size * MIB)
+    await get_into_trouble(site, rng, site.name("large"), names, troubles, count, size * MIB)
 
 
 async def troubled_flows(site, rng):
     """Some of them belong to the tenants of the healthy streams."""
     flows = rng.choice([1, 3, 6, 40])
     tenants = rng.sample(TENANTS, min(flows, 3)) + [site.name("t") for _ in range(flows - 3)]
-    await get_into_trouble(site, rng, site.name("troubled"), tenants, 600)
+    await get_into_trouble(site, rng, site.name("troubled"), tenants, MOSTLY_HANGING, 600)
 
 
-async def get_into_trouble(site, rng, topic, tenants, count, size=0):
+async def get_into_trouble(site, rng, topic, tenants, troubles, count, size=0):
     """The flows are new, or they succeeded a moment ago, or earlier."""
 
     def records(count, size=0):
@@ -138,7 +140,7 @@ async def get_into_trouble(site, rng, topic, tenants, count, size=0):
     if (quiet_for := rng.choice([None, 0, 0.3])) is not None:
         await site.arrival_of(await site.write(records(400)))
         await asyncio.sleep(quiet_for)
-    trouble = hanging if rng.random() < 0.7 else rng.choice(TROUBLES)
+    trouble = rng.choice(troubles)
     site.note(topic, trouble, f"in {len(tenants)} flows, {quiet_for} s after a success")
     async with trouble(site, topic):
         await site.write(records(count, size))
@@ -149,7 +151,9 @@ async def busy_keys(site, rng):
     """A fast healthy stream over a few keys, for which the relays race."""
     site.note("busy")
     for _ in range(LONG):
-        await site.write(site.record("busy", key=rng.choice(BUSY_KEYS)) for _ in range(60))
+        # Small commits let one relay meet a key whose last record another relay still holds.
+        for _ in range(4):
+            await site.write(site.record("busy", key=key) for key in BUSY_KEYS)
         await site.rounds(1)
 
 
@@ -173,13 +177,18 @@ async def deploy(site, rng):
     del site.relays[0]
 
 
+# Seeds take these in turn, and CI runs only the first eight. So three of those are fixed to their
+# hardest form, each at a seed whose limits and number of relays do not soften it.
 BURDENS = [
+    crowd,
+    partial(vanishing_crowd, ways=["pause"]),
+    partial(large_records, sizes=[16], troubles=[hanging]),
+    busy_keys,
+    troubled_flows,
+    partial(held_keys, troubles=[paused]),
+    backlog,
+    deploy,
     held_keys,
     vanishing_crowd,
     large_records,
-    busy_keys,
-    troubled_flows,
-    crowd,
-    backlog,
-    deploy,
 ]
