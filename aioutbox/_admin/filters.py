@@ -34,24 +34,41 @@ _STATUS_SPELLINGS = {status.value: status for status in Status} | {
 
 
 class Filters(TypedDict, total=False):
-    """A record must match all that are given. None is the same as leaving one out."""
+    """The filters that calls of `Admin` take as keywords. A record must match all that are given.
+
+    None is the same as leaving a filter out. Spaces around a topic, tenant or key are dropped,
+    unless some record has them.
+
+    A time is an aware `datetime`, a `date`, a `timedelta` that means so long ago, or text such as
+    "2h", "1h 30m ago", "14:30", "yesterday 22:00", "2026-03-01" or "2026-03-01T14:30Z". Ages,
+    "now" and "today" follow the database's clock. Text with no zone is in this machine's zone.
+    Text with two meanings, such as "03/01/2026", "7" or "1M", is refused.
+    """
 
     status: Status | str | None
+    """A `Status`, or its name in any letter case."""
     topic: str | None
-    """A topic, or a pattern as in `Router`."""
+    """A topic, or a pattern as in `Router`, such as "orders.*"."""
     tenant: str | None
+    """The exact name of a tenant."""
     key: str | None
+    """The exact text of a key."""
     subscription: str | None
-    """The other filters are then about its deliveries."""
+    """The other filters then look only at this subscription's deliveries. Without it, a record has
+    a status if any of its deliveries has it, but is done only if all are."""
     since: Moment | None
-    """Written at or after this time."""
+    """The record was written at or after this time."""
     until: Moment | None
-    """Written before this time. The day of `since` means the end of that day."""
+    """The record was written before this time. If this is the same day as `since`, it means the end
+    of that day."""
     error: str | None
-    """The `code` of a `FailureGroup`, or the whole text of one of its errors."""
+    """The `code` of a `FailureGroup`, or the whole text of one of its errors. No done record
+    matches."""
     skipped: str | None
-    """Among done records: "only", "include" or "exclude". A replay excludes them unless told."""
+    """Whether skipped records match: "only", "include" or "exclude". The last two need
+    `status="done"`. By default, reads include skipped records and a replay excludes them."""
     outcome: Outcome | str | None
+    """The record is done, with this `Outcome`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,11 +86,11 @@ class Selection:
     subscription: str | None = None
     outcome: Outcome | None = None
     to_replay: bool = False
-    """Leaves out what a bulk replay must not take."""
+    """Leave out the records that are cancelled, erased or past their `expires_at`."""
 
     @classmethod
     def of(cls, filters: Filters, now: datetime | None = None) -> Self:
-        """`since` and `until` need `now`, which is the database's time."""
+        """Check the filters. `now` is the database's time, which `since` and `until` need."""
         # A misspelt filter must not widen a change.
         if unknown := filters.keys() - Filters.__optional_keys__:
             raise TypeError(
@@ -104,7 +121,7 @@ class Selection:
         )
 
     def for_a_change(self, *, beside_ids: bool = False) -> Self:
-        """Where a read takes everything, a change takes the least, unless ids name its records."""
+        """Add a change's cautious defaults: only failed records, and no replay of skipped ones."""
         if self.outcome and self.outcome not in _REPLAYED_IN_BULK:
             raise ConfigurationError(
                 f"A change by filters never takes {self.outcome} records. "
@@ -115,7 +132,8 @@ class Selection:
                 )
             )
         if beside_ids:
-            # These two only say which delivery is meant, so the id still overrules an expiry.
+            # A status and a subscription only say which delivery is meant. With no other filter,
+            # the id still sends a record that has expired.
             of_the_delivery = Selection(self.status, subscription=self.subscription)
             return replace(self, to_replay=self != of_the_delivery)
         if self.status is Status.DONE:
@@ -125,7 +143,7 @@ class Selection:
 
     @property
     def outcomes(self) -> tuple[Outcome, ...] | None:
-        """Those of which a delivery must have one, if that matters."""
+        """The outcomes that match, or None if the outcome does not matter."""
         if self.outcome or self.skipped == "only":
             return (self.outcome or Outcome.SKIPPED,)
         if not self.to_replay and self.skipped != "exclude":
@@ -145,7 +163,7 @@ def _parse_period(
     if start is None or end is None or start < end:
         return start, end
     if is_whole_day(until) and start - end < timedelta(days=1):
-        # Noon of the next day lies in it, however long this one is.
+        # Adding 36 hours lands in the next day, even when the clocks change.
         in_next_day = (end + timedelta(hours=36)).astimezone()
         is_local = end.astimezone().time() == time()
         next_day = moment("until", in_next_day.date(), now)
@@ -199,7 +217,7 @@ def _parse_skipped(value: object, status: Status | None) -> str | None:
 
 
 def record_id(value: object) -> UUID:
-    """Also as it is pasted from a log or from JSON, with quotes or a comma."""
+    """Read an id, even if it was pasted from a log or from JSON with its quotes or a comma."""
     try:
         return parse_id(value.strip(" \t\r\n\"',.") if isinstance(value, str) else value)
     except InvalidRecordError:

@@ -13,9 +13,13 @@ _ID_BYTES = 16
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Matches:
-    """The ids that `Admin.select` found, oldest first. Each takes 16 bytes."""
+    """The ids that `Admin.select` found, oldest first. A million ids take 16 MB.
+
+    Use `len` to count them. Pass the object to `requeue`, `skip` or `fail` to change only these.
+    """
 
     selection: Selection
+    """The filters of the search, with the defaults of a change added."""
     as_of: datetime
     """Records that were written, or that failed, after this time were left out."""
     _packed: bytearray = field(repr=False)
@@ -28,7 +32,7 @@ class Matches:
 
     @property
     def fingerprint(self) -> str:
-        """The same for the same records, so that two processes can compare what they found."""
+        """A hash of the ids, by which two processes can check that they found the same records."""
         return hashlib.sha256(self._packed).hexdigest()
 
     def batches(self, size: int) -> Iterator[list[str]]:

@@ -40,6 +40,7 @@ _URL_PASSWORD = re.compile(r"(://[^:@/]*:)(.*)@", re.DOTALL)
 app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
+    rich_markup_mode="markdown",
     context_settings={"help_option_names": ["-h", "--help"], "token_normalize_func": str.lower},
 )
 _COMMANDS: dict[str, dict[str, Callable[..., None]]] = {
@@ -79,7 +80,10 @@ def _root(
     as_json: JsonOption = False,
     show_version: Annotated[bool, flag("Print the version.", "--version")] = False,
 ) -> None:
-    """Inspect, repair and run a transactional outbox in PostgreSQL."""
+    """Inspect, repair and run a transactional outbox in PostgreSQL.
+
+    The options `--database`, `--schema` and `--json` may stand before or after a command's name.
+    """
     if show_version:
         output.say(f"aioutbox {version('aioutbox')}")
         raise typer.Exit
@@ -117,7 +121,7 @@ def run_command(arguments: Sequence[str]) -> int:
 
 
 def _without_passwords(message: str, arguments: Sequence[str]) -> str:
-    """An error may quote a misplaced URL, cut short so that no pattern would know it."""
+    """An error may quote just the start of a URL, which `without_credentials` would not spot."""
     for match in filter(None, map(_URL_PASSWORD.search, arguments)):
         user, password = match.groups()
         first, *rest = message.split(user)

@@ -15,7 +15,7 @@ from aioutbox._admin.filters import Selection, record_id
 from aioutbox._admin.times import spell_age, spell_time
 from aioutbox._admin.wording import command, counted
 from aioutbox._cli import output
-from aioutbox._cli.options import Target, YesOption, option
+from aioutbox._cli.options import IdsArgument, Target, YesOption, option
 from aioutbox._options import seconds
 from aioutbox._store.admin import AdminStore, Verb
 from aioutbox.admin import Admin, Reason
@@ -29,21 +29,28 @@ class _Words(NamedTuple):
 
 VERBS: dict[Verb, _Words] = {
     "requeue": _Words(
-        "Retry failed records in their place, or send delivered ones again.",
+        "Retry failed records now, or send done records again.\n\n"
+        "A failed record keeps its place in its key's order. A done record goes out after its "
+        "key's other records, with the same id.",
         "Requeued",
         "Requeued records are published",
     ),
     "skip": _Words(
-        "Give records up without publishing them, which frees their keys.",
+        "Give records up without publishing them, so that later records of their keys go out.",
         "Skipped",
         "Skipped records are not published",
     ),
     "fail": _Words(
-        "Stop trying pending records, until they are requeued or skipped.",
+        "Stop trying pending records until someone requeues or skips them. Each holds up its key.",
         "Failed",
         "Failed records hold their keys until they are requeued or skipped",
     ),
 }
+_HOW_TO_CHOOSE = (
+    "Give ids, filters or both. Filters alone match failed records, unless `--status` or "
+    "`--outcome` says otherwise. A change by filters shows its count and asks first, and then "
+    "changes only the records that it counted. Records that a relay holds are left alone."
+)
 _MOST_EXPLAINED = 100
 _SKIPPED_TERMS = {
     "only": "only the skipped ones",
@@ -56,13 +63,7 @@ def status_command(verb: Verb) -> Callable[..., None]:
     def change(
         target: Target,
         filters: Any,
-        ids: Annotated[
-            list[str] | None,
-            typer.Argument(
-                metavar="ID",
-                help="Ids, filters or both. Without ids, --status defaults to failed.",
-            ),
-        ] = None,
+        ids: IdsArgument = None,
         yes: YesOption = False,
     ) -> None:
         named = {record_id(id) for id in ids or ()}
@@ -114,7 +115,7 @@ def status_command(verb: Verb) -> Callable[..., None]:
         if records < len(named):
             raise typer.Exit(1)
 
-    change.__doc__ = VERBS[verb].help
+    change.__doc__ = f"{VERBS[verb].help}\n\n{_HOW_TO_CHOOSE}"
     return change
 
 
@@ -155,13 +156,23 @@ def _spell(count: int, selection: Selection) -> str:
 def prune(
     target: Target,
     older_than: Annotated[
-        str, option("Time since delivery, as in 7d.", "DURATION", "--older-than", "--retention")
+        str,
+        option(
+            "Delete records that have been done for this long, such as `7d`.",
+            "DURATION",
+            "--older-than",
+            "--retention",
+        ),
     ],
     yes: YesOption = False,
 ) -> None:
-    """Delete delivered records. Relays do this by themselves, after their retention."""
+    """Delete done records now, skipped ones too, whatever the stored retention.
+
+    Relays prune by themselves, so this is rarely needed. A pruned record cannot be sent again, and
+    its id counts as new. The command shows its count and asks first.
+    """
     admin, retention = target.admin(), seconds("--older-than", older_than, allow_zero=True)
-    # Fixed before the question, so that what comes of age meanwhile stays.
+    # The cutoff is fixed before the question, so a slow answer deletes no more than was counted.
     cutoff = asyncio.run(AdminStore(target.database()).time_ago(retention))
     expected = None
     if not yes:

@@ -47,12 +47,19 @@ class Finding:
 
 def doctor(
     target: Target,
-    max_lag: Annotated[str, option("The longest that a record may wait.", "DURATION")] = "1m",
+    max_lag: Annotated[
+        str, option("Report trouble if a record is later than this.", "DURATION")
+    ] = "1m",
     max_transaction: Annotated[
-        str, option("The longest that a transaction may stay open.", "DURATION")
+        str,
+        option("Report trouble if a transaction has been open for longer than this.", "DURATION"),
     ] = "10m",
 ) -> None:
-    """Check the schema, relays, lag, wake-ups and vacuum. Exits 1 on trouble."""
+    """Check the outbox and its database, and say what to do about each problem.
+
+    Trouble makes the command exit with 1, and a warning does not. To see how long the transactions
+    of other roles have been open, the database role needs `pg_read_all_stats`.
+    """
     limits = seconds("--max-lag", max_lag), seconds("--max-transaction", max_transaction)
     findings = asyncio.run(_examine(target.database(), *limits))
     healthy = all(finding.level != "trouble" for finding in findings)

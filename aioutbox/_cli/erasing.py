@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Any
 from uuid import UUID
 
 import typer
@@ -12,20 +12,21 @@ from aioutbox._admin.admin import MAX_PAGE
 from aioutbox._admin.filters import record_id
 from aioutbox._admin.wording import counted
 from aioutbox._cli import output
-from aioutbox._cli.options import Target, YesOption
+from aioutbox._cli.options import IdsArgument, Target, YesOption
 from aioutbox.admin import Admin
 
 
 def erase(
     target: Target,
     filters: dict[str, Any],
-    ids: Annotated[
-        list[str] | None,
-        typer.Argument(metavar="ID", help="Ids, filters or both. Filters match every status."),
-    ] = None,
+    ids: IdsArgument = None,
     yes: YesOption = False,
 ) -> None:
-    """Remove records' payloads, headers, keys and errors for good."""
+    """Remove the payloads, headers, keys and errors of records for good.
+
+    Give ids, filters or both. The filters match records of every status, and an undelivered record
+    that is erased is never sent. The command shows its count and asks first.
+    """
     if not ids and not filters:
         raise ConfigurationError("erase needs ids or at least one filter, such as --key.")
     admin, chosen = target.admin(), [*{record_id(id) for id in ids or ()}]
@@ -55,7 +56,7 @@ def erase(
 async def _not_yet_erased(
     admin: Admin, filters: dict[str, Any], report: Callable[[int], None]
 ) -> list[UUID]:
-    """From the newest back, so that a busy writer cannot keep the search going."""
+    """Search from the newest record back, so that a busy writer cannot keep the search going."""
     found: list[UUID] = []
     cursor = None
     async with admin:

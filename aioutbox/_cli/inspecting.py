@@ -29,14 +29,25 @@ _SHOWN_PAYLOAD = 8192
 def list_records(
     target: Target,
     filters: dict[str, Any],
-    newest_first: Annotated[bool, flag("Begin with the latest.", "--newest-first", "-r")] = False,
+    newest_first: Annotated[
+        bool, flag("Begin with the newest record.", "--newest-first", "-r")
+    ] = False,
     limit: Annotated[
         int,
-        typer.Option("--limit", "-n", min=1, max=MAX_PAGE, metavar="N", help="Records per page."),
+        typer.Option(
+            "--limit",
+            "-n",
+            min=1,
+            max=MAX_PAGE,
+            metavar="N",
+            help="Show at most this many records.",
+        ),
     ] = 50,
-    cursor: Annotated[str | None, option("Go on after an earlier page.", "TEXT")] = None,
+    cursor: Annotated[
+        str | None, option("Continue from the cursor that the page before printed.", "TEXT")
+    ] = None,
 ) -> None:
-    """List records, oldest first."""
+    """List the records that match the filters, oldest first."""
     with output.progress("Searching"):
         page = asyncio.run(
             target.admin().list(limit=limit, cursor=cursor, newest_first=newest_first, **filters)
@@ -94,7 +105,10 @@ def errors(
     tenant: options.TenantFilter = None,
     subscription: options.SubscriptionFilter = None,
 ) -> None:
-    """Group the failed records by error."""
+    """Group the failed records by error, and show the errors that are still being retried.
+
+    Each group has a code, which `list`, `requeue` and `skip` take as `--error CODE`.
+    """
     admin = target.admin()
     scope = options.given_filters(topic=topic, tenant=tenant, subscription=subscription)
     groups = asyncio.run(admin.failures(**scope))
@@ -130,7 +144,7 @@ def errors(
 
 
 def _concerns(problem: Problem, topic: str | None, tenant: str | None) -> bool:
-    """As the filters read the names: a topic may be a pattern, and spaces may be strays."""
+    """Match as the filters do: a topic may be a pattern, and a name may have stray spaces."""
     if tenant and problem.tenant not in (None, tenant, tenant.strip()):
         return False
     if not topic or problem.topic in (None, topic, topic.strip()):
@@ -141,9 +155,14 @@ def _concerns(problem: Problem, topic: str | None, tenant: str | None) -> bool:
 def show(
     target: Target,
     id: IdArgument,
-    raw: Annotated[bool, flag("Write only the payload, as it is.", "--raw")] = False,
+    raw: Annotated[
+        bool, flag("Write only the exact payload, to a pipe or a file.", "--raw")
+    ] = False,
 ) -> None:
-    """Show one record, with its headers, history and payload."""
+    """Show one record, with its headers, history and payload.
+
+    Credentials in its headers are masked, except with `--json`.
+    """
     if raw and sys.stdout.isatty():
         raise ConfigurationError("--raw would write bytes to the terminal. Pipe or redirect it.")
     admin = target.admin()

@@ -20,13 +20,21 @@ def migrate(
         str | None,
         typer.Argument(
             metavar="MODULE:FACTORY",
-            help="Migrate the application's own outboxes, and store their subscriptions.",
+            help="A function that gives the application's outboxes, as for `run`.",
         ),
     ] = None,
-    sql: Annotated[bool, flag("Print the SQL and run nothing.", "--sql")] = False,
-    from_version: Annotated[int, option("With --sql: the version in place.", "N")] = 0,
+    sql: Annotated[
+        bool, flag("Print the SQL as one transaction, and run nothing.", "--sql")
+    ] = False,
+    from_version: Annotated[
+        int, option("With `--sql`, start from this version of the schema.", "N")
+    ] = 0,
 ) -> None:
-    """Create or upgrade the outbox's schema."""
+    """Create or upgrade the outbox's schema. It is safe to repeat.
+
+    With a factory, the command migrates each of its outboxes, even one with `migrate=False`, and
+    stores their subscriptions. Run that as the first step of a deploy.
+    """
     if sql and factory is not None:
         raise ConfigurationError("--sql cannot store a factory's subscriptions. Drop one of them.")
     if sql:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime
 from functools import wraps
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeAlias
 
 import typer
 
@@ -36,32 +36,45 @@ def from_variable(variable: str, help: str, *names: str, **details: Any) -> Any:
     return typer.Option(*names, envvar=f"AIOUTBOX_{variable}", help=help, **details)
 
 
-def _filter(help: str, metavar: str, name: str) -> Any:
-    return option(help, metavar, name, panel="Filters")
+def _filter(help: str, metavar: str, *names: str) -> Any:
+    return option(help, metavar, *names, panel="Filters")
 
 
 DatabaseOption = Annotated[
     str | None,
-    option("PostgreSQL URL. Else DATABASE_URL, else the PG* variables.", "URL", "--database", "-d"),
+    option(
+        "The URL of PostgreSQL. The default is `DATABASE_URL`, and then the `PG*` variables. "
+        "Prefer a variable, because other users of a machine can read a command line.",
+        "URL",
+        "--database",
+        "-d",
+    ),
 ]
 SchemaOption = Annotated[
-    str | None, option("The outbox's schema. Else AIOUTBOX_SCHEMA, else aioutbox.", "NAME")
+    str | None,
+    option("The outbox's schema. The default is `AIOUTBOX_SCHEMA`, and then `aioutbox`.", "NAME"),
 ]
-JsonOption = Annotated[bool, flag("Print JSON, for scripts.", "--json")]
+JsonOption = Annotated[bool, flag("Print the answer as one line of JSON, for scripts.", "--json")]
 LogFormatOption = Annotated[
-    LogFormat, from_variable("LOG_FORMAT", "json is one object a line.", case_sensitive=False)
+    LogFormat,
+    from_variable("LOG_FORMAT", "With `json`, each line is a JSON object.", case_sensitive=False),
 ]
-YesOption = Annotated[bool, flag("Do not ask first.", "--yes", "-y")]
-IdArgument = Annotated[str, typer.Argument(metavar="ID", help="The record's UUID.")]
+YesOption = Annotated[bool, flag("Go ahead without asking, as a script must.", "--yes", "-y")]
+IdArgument = Annotated[str, typer.Argument(metavar="ID", help="The record's whole UUID.")]
+IdsArgument = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="ID", help="The records' UUIDs. They must match the filters too."),
+]
 
-# Lists, so that an option given twice is refused: its last value alone is not what was meant.
+# Each filter is a list, so that `once` can refuse a repeat. Typer would keep the last value.
+_Given: TypeAlias = list[str] | None
 TopicFilter = Annotated[
-    list[str] | None, _filter("A topic, or a pattern such as 'orders.*'.", "TOPIC", "--topic")
+    _Given,
+    _filter("Only this topic, or a quoted pattern such as `'orders.*'`.", "TOPIC", "--topic"),
 ]
-TenantFilter = Annotated[list[str] | None, _filter("Only this tenant.", "NAME", "--tenant")]
-SubscriptionFilter = Annotated[
-    list[str] | None, _filter("Only this subscription.", "NAME", "--subscription")
-]
+TenantFilter = Annotated[_Given, _filter("Only the records of this tenant.", "NAME")]
+SubscriptionFilter = Annotated[_Given, _filter("Only the deliveries to this subscription.", "NAME")]
+_TIMES = "A time looks like `2h`, `14:30`, `'yesterday 22:00'` or `2026-03-01T14:30Z`."
 
 
 def once(name: str, given: list[str] | None) -> str | None:
@@ -84,7 +97,7 @@ def source_of(context: typer.Context, name: str) -> str | None:
 
 
 def refuse_beside_factory(context: typer.Context, *names: str) -> None:
-    """Variables are only reported, since the factory may read them itself."""
+    """Refuse flags that the factory overrides. A variable only warns: the factory may read it."""
     given: list[tuple[Any, str]] = [(context, name) for name in (*names, "database", "schema")]
     given += [(context.find_root(), name) for name in ("database", "schema")]
     for where, name in given:
@@ -100,23 +113,25 @@ def refuse_beside_factory(context: typer.Context, *names: str) -> None:
 def _all_filters(
     *,
     status: Annotated[
-        list[str] | None, _filter("pending, progress, failed or done.", "STATUS", "--status")
+        _Given, _filter("Only this status: pending, progress, failed or done.", "NAME")
     ] = None,
     topic: TopicFilter = None,
-    key: Annotated[list[str] | None, _filter("Exactly this key.", "KEY", "--key")] = None,
-    since: Annotated[
-        list[str] | None, _filter("Written since: 2h, 14:30, 2026-03-01.", "TIME", "--since")
-    ] = None,
-    until: Annotated[list[str] | None, _filter("Written before.", "TIME", "--until")] = None,
+    key: Annotated[_Given, _filter("Only the records with exactly this key.", "TEXT")] = None,
+    since: Annotated[_Given, _filter(f"Only records written since then. {_TIMES}", "TIME")] = None,
+    until: Annotated[_Given, _filter("Only records written before then.", "TIME")] = None,
     error: Annotated[
-        list[str] | None, _filter("A code from `aioutbox errors`.", "CODE", "--error")
+        _Given, _filter("Only records whose error has this code in `aioutbox errors`.", "CODE")
     ] = None,
     outcome: Annotated[
-        list[str] | None, _filter(f"How it ended: {', '.join(Outcome)}.", "HOW", "--outcome")
+        _Given, _filter(f"Only done records with this outcome: {', '.join(Outcome)}.", "NAME")
     ] = None,
     skipped: Annotated[
-        list[str] | None,
-        _filter("Among done records: only, include or exclude.", "WHICH", "--skipped"),
+        _Given,
+        _filter(
+            "Whether done records that were skipped match: only, include or exclude. "
+            "The last two need `--status done`.",
+            "WHICH",
+        ),
     ] = None,
     tenant: TenantFilter = None,
     subscription: SubscriptionFilter = None,
@@ -172,7 +187,7 @@ def _target(
     schema: SchemaOption = None,
     as_json: JsonOption = False,
 ) -> Target:
-    """These are taken before or after the command's name."""
+    """Each of these options may stand before or after the command's name."""
     before = context.find_root().params
     schemas = (schema, before["schema"], os.environ.get("AIOUTBOX_SCHEMA") or DEFAULT_SCHEMA)
     return Target(

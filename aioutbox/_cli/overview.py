@@ -35,17 +35,23 @@ _SHOWN_PROBLEMS = 10
 _COUNTS = ("pending", "progress", "failed", "oldest")
 
 _Answer: TypeAlias = tuple[object, list[Printable]]
-"""For scripts, and for people."""
+"""The answer for scripts, and the answer for people."""
 
 
 def stats(
     target: Target,
-    watch: Annotated[bool, flag("Keep it up to date.", "--watch", "-w")] = False,
-    every: Annotated[str, option("How often --watch looks.", "DURATION")] = "2s",
-    exact: Annotated[bool, flag("Count a large backlog in full.", "--exact")] = False,
+    watch: Annotated[
+        bool, flag("Refresh until Ctrl-C. With `--json`, print a line each time.", "--watch", "-w")
+    ] = False,
+    every: Annotated[
+        str, option("How often `--watch` refreshes, such as `10s`.", "DURATION")
+    ] = "2s",
+    exact: Annotated[
+        bool, flag("Count a large backlog in full, and do not estimate.", "--exact")
+    ] = False,
     subscription: options.SubscriptionFilter = None,
 ) -> None:
-    """Show what is stuck, the backlog by topic, the blocked keys and the relays."""
+    """Show what is wrong, worst first, and then the backlog, the blocked keys and the relays."""
     admin, pause = target.admin(), seconds("--every", every)
     look = partial(_look, admin, exact, options.once("subscription", subscription))
     if watch:
@@ -91,7 +97,7 @@ async def _watch(
                 try:
                     for_scripts, for_people = await look()
                 except Exception as error:
-                    # A restart of the database is just what people watch.
+                    # People often watch while the database restarts, so the command must survive.
                     if not is_transient(error):
                         raise
                     for_scripts = {"error": describe(error)}
@@ -171,7 +177,7 @@ def _tables(backlog: Stats, relays: Sequence[RelayInfo], now: datetime) -> Itera
 
 
 def _blocked_key(blocked: BlockedKey) -> Text:
-    """A line and not a row, since an id and an error leave a table no room."""
+    """This is a line of text, because a table has no room for both an id and an error."""
     blocker = blocked.blocker
     whose = f" for {blocker.subscription}" * blocker.named
     waits = f"{blocked.key}  {blocked.waiting:,} behind {blocker.id}{whose}, "

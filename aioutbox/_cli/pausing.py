@@ -10,7 +10,8 @@ from aioutbox._cli import options, output
 from aioutbox._cli.options import Target, flag
 
 _TopicArgument = Annotated[
-    str | None, typer.Argument(metavar="TOPIC", help="The topic's exact name.")
+    str | None,
+    typer.Argument(metavar="TOPIC", help="The topic's exact name. A pattern is refused."),
 ]
 
 
@@ -19,9 +20,13 @@ def pause(
     topic: _TopicArgument = None,
     tenant: options.TenantFilter = None,
     subscription: options.SubscriptionFilter = None,
-    force: Annotated[bool, flag("Also a name that looks misspelt.", "--force")] = False,
+    force: Annotated[bool, flag("Pause even a name that looks misspelt.", "--force")] = False,
 ) -> None:
-    """Stop all relays from publishing a topic. Writes go on."""
+    """Stop all relays from publishing a topic, a tenant or a subscription.
+
+    The pause holds the records that match all the names given. The application can still write
+    records, and those that a relay already holds still go out.
+    """
     admin, scope = target.admin(), options.given_filters(tenant=tenant, subscription=subscription)
     changed = asyncio.run(admin.pause(topic, force=force, **scope))
     what = names(topic, scope.get("tenant"), scope.get("subscription"))
@@ -40,7 +45,7 @@ def resume(
     tenant: options.TenantFilter = None,
     subscription: options.SubscriptionFilter = None,
 ) -> None:
-    """Let what was paused flow again."""
+    """End a pause. Give the same names that you gave to `pause`."""
     admin, scope = target.admin(), options.given_filters(tenant=tenant, subscription=subscription)
     what = names(topic, scope.get("tenant"), scope.get("subscription"))
     if asyncio.run(admin.resume(topic, **scope)):

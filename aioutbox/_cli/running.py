@@ -36,7 +36,7 @@ _AS_GIVEN = (
     "debug",
     "one_broker",
 )
-# What an application's own outboxes have settled already.
+# A factory sets these itself, so they are refused beside one.
 _BROKER_OPTIONS = (*_DURATIONS, *_AS_GIVEN, "broker", "topic", "listen", "listen_database")
 
 
@@ -51,63 +51,117 @@ def run(
         typer.Argument(
             envvar="AIOUTBOX_FACTORY",
             metavar="MODULE:FACTORY",
-            help="A function that gives the application's own outboxes.",
+            help="A function that gives the application's `Outbox`, or a list or dict of them.",
         ),
     ] = None,
     broker: Annotated[
         str | None,
-        from_variable("BROKER", "Instead, a broker's URL or module:factory.", metavar="URL"),
+        from_variable(
+            "BROKER",
+            "In place of a factory, publish to this broker. Give its URL, or a `module:function` "
+            "that gives a broker.",
+            metavar="URL",
+        ),
     ] = None,
     port: Annotated[
-        int | None, from_variable("PORT", "Serve /live, /health and /metrics here.", metavar="N")
+        int | None,
+        from_variable("PORT", "Serve `/live`, `/health` and `/metrics` on this port.", metavar="N"),
     ] = None,
     host: Annotated[
-        str, from_variable("HOST", "The address to listen on.", metavar="ADDRESS")
+        str, from_variable("HOST", "The address that `--port` listens on.", metavar="ADDRESS")
     ] = LOOPBACK,
     once: Annotated[
-        bool, from_variable("ONCE", "Publish what is due, then exit.", "--once", metavar="")
+        bool,
+        from_variable(
+            "ONCE",
+            "Try each record that is due, and exit. The exit code is 1 if a record that was tried "
+            "stays undelivered.",
+            "--once",
+            metavar="",
+        ),
     ] = False,
     log_format: LogFormatOption = LogFormat.TEXT,
     subscription: Annotated[
-        str | None, _tuning("SUBSCRIPTION", "Serve this one, not the default.", "NAME")
+        str | None,
+        _tuning("SUBSCRIPTION", "Serve this subscription in place of the default one.", "NAME"),
     ] = None,
     topic: Annotated[
-        list[str] | None, _tuning("TOPIC", "Take only this pattern. May be repeated.", "PATTERN")
+        list[str] | None,
+        _tuning(
+            "TOPIC",
+            "Publish only the topics of this pattern. You may repeat the option.",
+            "PATTERN",
+        ),
     ] = None,
     iteration_rate: Annotated[
-        str | None, _tuning("ITERATION_RATE", "The longest time between looks.")
+        str | None, _tuning("ITERATION_RATE", "Look for records at least this often.")
     ] = None,
     publish_timeout: Annotated[
-        str | None, _tuning("PUBLISH_TIMEOUT", "The limit of one publish.")
+        str | None, _tuning("PUBLISH_TIMEOUT", "Retry a publish that takes longer than this.")
     ] = None,
     lease: Annotated[
-        str | None, _tuning("LEASE", "How soon a dead relay's records pass on.")
+        str | None, _tuning("LEASE", "How soon a dead relay's records pass to another relay.")
     ] = None,
     stop_timeout: Annotated[
-        str | None, _tuning("STOP_TIMEOUT", "How long a stop waits for publishes.")
+        str | None, _tuning("STOP_TIMEOUT", "How long a stop waits for started publishes.")
     ] = None,
     retention: Annotated[
-        str | None, _tuning("RETENTION", "Prune by this, not by what is stored.")
+        str | None,
+        _tuning(
+            "RETENTION",
+            "Keep this subscription's done records this long, or `forever`. It applies only while "
+            "this relay runs.",
+        ),
     ] = None,
-    batch_size: Annotated[int | None, _tuning("BATCH_SIZE", "Records per claim.", "N")] = None,
-    concurrency: Annotated[int | None, _tuning("CONCURRENCY", "Publishes in flight.", "N")] = None,
+    batch_size: Annotated[
+        int | None, _tuning("BATCH_SIZE", "Fetch at most this many records at once.", "N")
+    ] = None,
+    concurrency: Annotated[
+        int | None, _tuning("CONCURRENCY", "Have at most this many publishes in flight.", "N")
+    ] = None,
     rate_limit: Annotated[
-        float | None, _tuning("RATE_LIMIT", "Records a second, across all relays.", "N")
+        float | None, _tuning("RATE_LIMIT", "The most records a second, across all relays.", "N")
     ] = None,
     tenant_rate_limit: Annotated[
-        float | None, _tuning("TENANT_RATE_LIMIT", "Records a second for each tenant.", "N")
+        float | None,
+        _tuning("TENANT_RATE_LIMIT", "The most records a second for each tenant.", "N"),
     ] = None,
     listen_database: Annotated[
-        str | None, _tuning("LISTEN_DATABASE", "A direct URL for wake-ups, past a pooler.", "URL")
+        str | None,
+        _tuning(
+            "LISTEN_DATABASE", "Listen for commits at this URL, which bypasses a pooler.", "URL"
+        ),
     ] = None,
-    listen: Annotated[bool, _tuning("LISTEN", "Keep a connection for wake-ups.", "")] = True,
-    migrate: Annotated[bool, _tuning("MIGRATE", "Create or upgrade the schema.", "")] = True,
+    listen: Annotated[bool, _tuning("LISTEN", "Listen for commits, or else only poll.", "")] = True,
+    migrate: Annotated[
+        bool, _tuning("MIGRATE", "Create or upgrade the schema, or else only check it.", "")
+    ] = True,
     one_broker: Annotated[
-        bool, _tuning("ONE_BROKER", "Take every topic, despite a Router.", "", "--one-broker")
+        bool,
+        _tuning(
+            "ONE_BROKER",
+            "Send every topic to this broker, even if the application has a `Router`.",
+            "",
+            "--one-broker",
+        ),
     ] = False,
-    debug: Annotated[bool, _tuning("DEBUG", "Log each claim and publish.", "", "--debug")] = False,
+    debug: Annotated[
+        bool, _tuning("DEBUG", "Log each step of each delivery.", "", "--debug")
+    ] = False,
 ) -> None:
-    """Run a relay, until SIGTERM or Ctrl-C stops it gracefully."""
+    """Run a relay, until SIGTERM or Ctrl-C stops it gracefully.
+
+    Name a factory to run the application's own outboxes. It takes no arguments, and may be a plain
+    function, an async function or an async context manager. Set all their options in the factory.
+
+    With `--broker`, the relay needs no code. It changes no stored subscription or retention, and
+    creates its subscription only in an outbox that has none. If the application has a `Router`,
+    the relay exits with 2 unless you pass `--one-broker`. The options `retry`, `hooks` and
+    `give_up_after` need a factory.
+
+    A duration needs a unit, as in `20s`. A flag overrides its variable. A variable turns a switch
+    off with `false`, as in `AIOUTBOX_MIGRATE=false`.
+    """
     start_logging(log_format, debug=debug)
     context = target.context
     if broker is not None and source_of(context, "factory") != "COMMANDLINE":
@@ -159,7 +213,7 @@ async def _relay(
     host = Host()
     async with AsyncExitStack() as stack:
         if port is not None:
-            # Here, so that other commands do not wait for a web server's imports.
+            # Imported late, so that other commands need not load a web server.
             from aioutbox._cli.probes import probes
             from aioutbox._http import serve_http
 

@@ -15,7 +15,7 @@ _NameArgument = Annotated[str, typer.Argument(metavar="NAME", help="The subscrip
 
 
 def subscriptions(target: Target) -> None:
-    """List the subscriptions, with their topics."""
+    """List the subscriptions, with their topics, relays and retention."""
     found = asyncio.run(target.admin().subscriptions())
     report = output.table(
         ["subscription", "topics", numbers("relays"), "retention", "gives up after", "state"],
@@ -36,14 +36,21 @@ def subscribe(
     target: Target,
     name: _NameArgument,
     topics: Annotated[
-        list[str], typer.Argument(metavar="TOPIC", help="All its patterns, quoted: 'orders.*'.")
+        list[str],
+        typer.Argument(
+            metavar="TOPIC", help="All of its topics. Quote a pattern, as in `'orders.*'`."
+        ),
     ],
     since: Annotated[
-        str | None, option("Also give it the records kept since: 2d, 2026-03-01.", "TIME")
+        str | None,
+        option("Also give it the retained records written since then, as in `2d`.", "TIME"),
     ] = None,
     yes: YesOption = False,
 ) -> None:
-    """Create a subscription, or set its topics to exactly these."""
+    """Create a subscription, or set its topics to exactly these.
+
+    The command asks first if that takes a topic away from the subscription.
+    """
     admin = target.admin()
     known = {one.name: one.topics for one in asyncio.run(admin.subscriptions())}
     dropped = [pattern for pattern in known.get(name, ()) if pattern not in topics]
@@ -61,7 +68,7 @@ def subscribe(
 
 
 def unsubscribe(target: Target, name: _NameArgument, yes: YesOption = False) -> None:
-    """Remove a subscription, and give up what it has not delivered."""
+    """Remove a subscription, and give up what it has not delivered. The command asks first."""
     admin = target.admin()
     if not yes:
         left = asyncio.run(admin.stats(exact=True, subscription=name))

@@ -31,11 +31,16 @@ _logger = logging.getLogger("aioutbox")
 class Dashboard:
     """An ASGI app that shows what is stuck and why, and repairs it. Mount it under any prefix.
 
+    FastAPI's `dependencies=` do not apply to a mounted app, so `authorize` is the only check.
+
     Args:
-        admin: An `Admin`, or a function that takes the request and returns one.
-        authorize: This function, plain or async, gets each Starlette request. Only `True` lets the
-            request in, and whoever gets in can read every payload. A `Response`, such as a redirect
-            to your login page, is sent in place of the refusal.
+        admin: An `Admin`, or a function that takes the request and returns one, such as
+            `lambda request: request.state.outbox.admin`. You can make `Admin(url)` at import time,
+            because it connects only for a request.
+        authorize: This function gets each Starlette request. It may be async, and a plain one runs
+            in a thread. Only `True` lets the request in, and whoever gets in can read every
+            payload. A `Response`, such as a redirect to your login page, is sent as it is. Anything
+            else gives a 403.
         read_only: With True there are no buttons, and no routes that change anything.
         title: The name in the header and the browser's tab.
     """
@@ -83,7 +88,8 @@ class Dashboard:
         async def endpoint(request: Request) -> Response:
             admin = self._admin if isinstance(self._admin, Admin) else self._admin(request)
             visit = Visit(request, admin, self._history, self._title, self._read_only)
-            # A blank tab explains nothing. The page that comes instead asks again, with patience.
+            # A slow first load would leave a blank tab. So it ends early in a page that says so,
+            # and that page repeats the request with no deadline.
             is_first_load = (
                 method == "GET"
                 and handler is not _pages.payload

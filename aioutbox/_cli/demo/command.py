@@ -1,4 +1,4 @@
-"""Sets the demo's stage, and clears it again."""
+"""Starts the demo's database, broker and relay, and removes them again."""
 
 import asyncio
 import shlex
@@ -25,17 +25,30 @@ _NEXT = "Next: `aioutbox demo --dashboard`, or `--broker nats://...` with the na
 def demo(
     context: typer.Context,
     broker: Annotated[
-        str | None, option("Publish to this broker, not to one in memory.", "URL")
+        str | None, option("Publish to this real broker, not to one in memory.", "URL")
     ] = None,
     dashboard: Annotated[
-        bool, flag("Keep running, and serve the dashboard.", "--dashboard")
+        bool,
+        flag(
+            "Afterwards, serve the dashboard with outages and a bad order to find.", "--dashboard"
+        ),
     ] = False,
     seconds: Annotated[
-        int, typer.Option(min=1, max=600, metavar="N", help="How long the shop trades.")
+        int, typer.Option(min=1, max=600, metavar="N", help="Place orders for this many seconds.")
     ] = 10,
     as_json: JsonOption = False,
 ) -> None:
-    """Watch orders survive a bulk import and a broker outage, on a throwaway PostgreSQL."""
+    """Watch orders survive a bulk import and a broker outage, on a throwaway PostgreSQL.
+
+    At the end, the demo compares its orders with what the broker received. It exits with 1 if an
+    order was lost, out of order, or delivered despite its rollback. It never uses `DATABASE_URL`,
+    and Ctrl-C removes everything.
+
+    `--broker` needs the extra of that broker's adapter. On NATS, RabbitMQ and Redis, the demo makes
+    a stream or queue named `aioutbox.demo.*`, reads it back and removes it. On other brokers, it
+    publishes to `aioutbox.demo` and counts the acknowledgements. The import, the outage and the
+    orders placed for `--dashboard` never reach the broker.
+    """
     as_json = as_json or context.find_root().params["as_json"]
     screen = Screen(as_json)
     tallies: list[Tally] = []
