@@ -28,13 +28,14 @@ class Calls:
 
     async def _selection(self, filters: Filters) -> Selection:
         times = {name: filters.get(name) for name in ("since", "until")}
-        # Read by this machine's clock first, only so that a typo is refused before connecting.
+        # Parse the times once before connecting, so that a typo is refused at once. The real values
+        # need the database's clock.
         local = datetime.now(UTC)
         given = [moment(name, value, local) for name, value in times.items() if value is not None]
         return Selection.of(filters, await self._store.now() if given else None)
 
     async def _among(self, ids: Sequence[str], selection: Selection) -> Sequence[str]:
-        """Those of a batch of ids that match."""
+        """Return the ids of this batch that match the selection."""
         if selection == Selection():
             return ids
         return await self._store.find_among(ids, await self._names.search_for(selection))
@@ -42,7 +43,7 @@ class Calls:
     async def _search(
         self, search: Search, selection: Selection, as_of: datetime | None = None
     ) -> AsyncIterator[Any]:
-        """Yields each stretch's matches."""
+        """Search in short statements, and yield what each statement found."""
         wanted, cursor = await self._names.search_for(selection) | {"as_of": as_of}, None
         while True:
             found, cursor = await self._store.find(

@@ -24,7 +24,7 @@ from aioutbox._record import Status
 Json: TypeAlias = dict[str, Any]
 
 _TIMES = {"at", "now", "since", "lease_until", "rest_until"}
-_TYPES: dict[str, Any] = {
+_PARSERS: dict[str, Any] = {
     **dict.fromkeys(("id", "example", "blocker"), UUID),
     **dict.fromkeys(("kind", "trouble"), Reason),
     "status": Status,
@@ -46,7 +46,7 @@ class FlowCondition:
 
 @dataclass(frozen=True, slots=True)
 class Situation:
-    """The facts from which `why` explains one delivery. A done one has only the first three."""
+    """The facts from which `why` explains one delivery. A done delivery has only three of them."""
 
     record: RecordInfo
     now: datetime
@@ -73,7 +73,7 @@ def _typed_value(name: str, value: Any) -> Any:
             return datetime.fromisoformat(value).astimezone(UTC)
         except (ValueError, OverflowError):  # Such as 'infinity', in a row edited by hand.
             return datetime.max.replace(tzinfo=UTC)
-    return _TYPES.get(name, str)(value)
+    return _PARSERS.get(name, str)(value)
 
 
 def _views(fields: Json) -> list[Json]:
@@ -91,6 +91,8 @@ def _views(fields: Json) -> list[Json]:
 
 
 def record_info(fields: Json, asked: Selection) -> RecordInfo:
+    """The record, with the fields of the delivery that fits the search best."""
+
     def misfit(view: Json) -> tuple[bool, ...]:
         return (
             asked.subscription not in (None, view["subscription"]),
@@ -104,7 +106,7 @@ def record_info(fields: Json, asked: Selection) -> RecordInfo:
 def stored_record(
     fields: Json, history: list[Json], headers: str | None, payload: bytes
 ) -> StoredRecord:
-    # A row that was put in by hand can hold any JSON, and is the one that people will look at.
+    # A row that was inserted by hand can hold any JSON, and people need to see just such a row.
     found = json.loads(headers or "{}")
     pairs = found.items() if isinstance(found, dict) else [("", headers)]
     return StoredRecord(
@@ -124,7 +126,7 @@ def flow_condition(fields: Json) -> FlowCondition:
 
 
 def situations(fields: Json) -> list[Situation]:
-    """One for each delivery, the worst off first."""
+    """A situation for each of the record's deliveries, the worst off first."""
     now = typed(fields)["now"]
     waits = {
         wait.pop("subscription"): typed(wait | {"flow": flow_condition(wait["flow"])})

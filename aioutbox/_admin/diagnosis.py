@@ -23,10 +23,11 @@ from aioutbox._admin.wording import (
     command,
     counted,
     holding_up_backfill,
-    names,
+    listed,
     resume_command,
     scope_of,
     sentence,
+    spell_scope,
     start_a_relay,
     take_the_topic,
     when,
@@ -64,14 +65,16 @@ def diagnose(found: Json, schema: str) -> Stats:
         subscriptions=tuple(_subscription(each, totals.get(each["name"], {})) for each in declared),
         topics=tuple(
             TopicStats(
-                **_standing(total, total["topic_trouble"], unserved),
+                **_condition_fields(total, total["topic_trouble"], unserved),
                 topic=total["topic"],
                 troubled_tenants=total["troubled_tenants"],
             )
             for total in level("topic")
         ),
         tenants=tuple(
-            TenantStats(**_standing(total, total["any_trouble"], unserved), tenant=total["tenant"])
+            TenantStats(
+                **_condition_fields(total, total["any_trouble"], unserved), tenant=total["tenant"]
+            )
             for total in level("tenant")
         ),
         pauses=tuple(pauses),
@@ -86,7 +89,7 @@ def diagnose(found: Json, schema: str) -> Stats:
     problems = [
         *causes.of_subscriptions(),
         *(causes.of_backfill(**typed(backfill)) for backfill in found["backfills"]),
-        *causes.unmatched(but=being_taken),
+        *causes.unmatched(being_taken),
         *(causes.of_trouble(**typed(trouble)) for trouble in found["troubles"]),
         *(causes.of_retries(**typed(retries)) for retries in found["retrying"]),
         *causes.failed(),
@@ -97,7 +100,7 @@ def diagnose(found: Json, schema: str) -> Stats:
 
 
 def _first_of_each_kind(problems: Sequence[Problem]) -> Iterator[Problem]:
-    """An outage of many topics must not hide the failed records, or a pause."""
+    """Limit each kind by itself, so that an outage of many topics cannot hide a failed record."""
     seen: Counter[Reason] = Counter()
     for problem in problems:
         seen[problem.kind] += 1
@@ -121,7 +124,8 @@ def _subscription(declared: Json, total: Json) -> SubscriptionStats:
     return SubscriptionStats(**_counts(total), **typed(declared), condition=condition)
 
 
-def _standing(total: Json, trouble: Sequence[str] | None, unserved: Container[str]) -> Json:
+def _condition_fields(total: Json, trouble: Sequence[str] | None, unserved: Container[str]) -> Json:
+    """The fields that `TopicStats` and `TenantStats` share. `unserved` have no running relay."""
     kind, since, error = trouble or ("ok", None, None)
     if total["subscription"] is None:
         kind = "unrouted"
@@ -153,6 +157,8 @@ def _blocked_key(found: Json, unserved: Container[str]) -> BlockedKey:
 
 @dataclass(frozen=True, slots=True)
 class _Causes:
+    """Puts each cause for which records wait into words."""
+
     stats: Stats
     now: datetime
     schema: str
@@ -198,14 +204,13 @@ class _Causes:
             since=since,
         )
 
-    def unmatched(self, but: Container[str]) -> Iterator[Problem]:
+    def unmatched(self, being_taken: Container[str]) -> Iterator[Problem]:
         if not (waiting := self.stats.unmatched):
             return
         unrouted = (one.topic for one in self.stats.topics if one.subscription is None)
-        topics = [topic for topic in unrouted if topic not in but]
+        topics = [topic for topic in unrouted if topic not in being_taken]
         nobody = "No subscription" if self.stats.named else "No Outbox"
-        which = f"the topic{'s' * (len(topics) > 1)} {', '.join(map(repr, topics[:5]))}"
-        which += " and others" * (len(topics) > 5)
+        which = f"the topic{'s' * (len(topics) > 1)} {listed([*map(repr, topics)])}"
         yield Problem(
             Reason.UNROUTED,
             printable(f"{nobody} takes {which if topics else 'some topics'}.")
@@ -229,7 +234,7 @@ class _Causes:
         error: str,
         waiting: int,
     ) -> Problem:
-        flow = names(topic, tenant, self._named(subscription))
+        flow = spell_scope(topic, tenant, self._named(subscription))
         whom = f" for {tenants:,} tenants" if tenants > 1 else ""
         state = "without a route" if kind is Reason.UNROUTED else kind
         summary = f"T{flow[1:]} has been {state}{whom} since {when(since, self.now)}: "
@@ -238,13 +243,13 @@ class _Causes:
             printable(summary + sentence(error)) + self._waiting(waiting),
             REMEDIES[kind],
             waiting,
-            whole_topic and kind is not Reason.THROTTLED,
-            subscription,
-            topic,
-            tenant,
-            tenants,
-            since,
-            error,
+            urgent=whole_topic and kind is not Reason.THROTTLED,
+            subscription=subscription,
+            topic=topic,
+            tenant=tenant,
+            tenants=tenants,
+            since=since,
+            error=error,
         )
 
     def of_retries(
@@ -265,10 +270,12 @@ class _Causes:
             and (key.blocker.subscription, key.blocker.topic) == (subscription, topic)
         )
         summary = (
-            f"{counted(count, 'record')} of {names(topic, tenant, name)} "
+            f"{counted(count, 'record')} of {spell_scope(topic, tenant, name)} "
             f"{'has' if count == 1 else 'have'} kept failing since {when(since, self.now)}: "
         )
-        listing = command(self.schema, "list", status="pending", topic=topic, subscription=name)
+        listing = command(
+            self.schema, "list", status="pending", topic=topic, tenant=tenant, subscription=name
+        )
         return Problem(
             Reason.RETRYING,
             printable(summary + sentence(error)) + self._waiting(waiting),

@@ -25,7 +25,7 @@ class _Counts:
 
 
 @dataclass(frozen=True, slots=True)
-class _Standing(_Counts):
+class _CountsAndCondition(_Counts):
     subscription: str | None
     """The subscription's name, or None for records that no subscription takes."""
     condition: str
@@ -45,7 +45,7 @@ class _Standing(_Counts):
 
 
 @dataclass(frozen=True, slots=True)
-class TopicStats(_Standing):
+class TopicStats(_CountsAndCondition):
     """The backlog of one topic within one subscription.
 
     One relay may only have lost its own connection. So a topic counts as failing once all relays
@@ -73,7 +73,7 @@ class TopicStats(_Standing):
 
 
 @dataclass(frozen=True, slots=True)
-class TenantStats(_Standing):
+class TenantStats(_CountsAndCondition):
     """The backlog of one tenant within one subscription."""
 
     tenant: str

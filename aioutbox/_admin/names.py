@@ -32,7 +32,7 @@ class Names:
         self._store = store
 
     async def subscription(self, given: str | None) -> str | None:
-        """As it is stored."""
+        """The name as it is stored, whatever letter case was typed."""
         return None if given is None else (await self._subscription(given))[0]
 
     async def subscription_id(self, given: str | None) -> int | None:
@@ -64,7 +64,7 @@ class Names:
         return Scope(sub, topic or "", tenant or "")
 
     async def as_meant_to_pause(self, scope: Scope) -> Scope:
-        """A name that no record has may be one to come, unless it is much like one in use."""
+        """Refuse a pattern, or a likely typo. Any other unknown name may be used later."""
         meant = {}
         for field, given in (("topic", scope.topic), ("tenant", scope.tenant)):
             name = meant[field] = given and await self._as_meant(field, given)
@@ -86,7 +86,7 @@ class Names:
         return bool((await self._store.read("look_up_name", field, name, 0))["known"])
 
     async def _as_meant(self, field: str, given: str) -> str:
-        """Spaces round a name are strays, unless a record has them."""
+        """Drop the spaces around a name, unless some record has the name with those spaces."""
         trimmed = _trimmed(given)
         return given if given == trimmed or await self._is_known(field, given) else trimmed
 
@@ -95,7 +95,7 @@ class Names:
         ids: dict[str, int] = await self._store.read("subscription_ids_by_name")
         if not ids and not must_be_stored:
             ids = {DEFAULT_SUBSCRIPTION: 0}
-        # No two differ only in letter case.
+        # No two subscriptions' names differ only in letter case.
         for name, id in ids.items():
             if name.lower() == given.strip().lower():
                 return name, id

@@ -9,10 +9,10 @@ from aioutbox._admin.wording import (
     REMEDIES,
     command,
     counted,
-    names,
     resume_command,
     scope_of,
     sentence,
+    spell_scope,
     start_a_relay,
     take_the_topic,
     when,
@@ -25,7 +25,7 @@ MOST_AHEAD = 10_000
 _FATAL_DEATHS = 7
 
 Verdict: TypeAlias = tuple[Reason, str, str]
-"""The reason, a predicate for the record as its subject, and the next step."""
+"""The reason, the words that follow "It" in the summary, and the next step."""
 
 
 def explain_unknown(id: UUID) -> Explanation:
@@ -42,10 +42,10 @@ def explain_absent(record: RecordInfo, subscription: str) -> Explanation:
     return Explanation(
         Reason.UNKNOWN,
         printable(
-            f"It has no delivery for the subscription {subscription!r}. That did not take the "
-            f"topic {record.topic!r} at the time, or finished with it before the retention."
+            f"It has no delivery for the subscription {subscription!r}. Either that subscription "
+            f"did not take the topic {record.topic!r} at the time, or its delivery has been pruned."
         ),
-        "To send it the history, subscribe it with `since`.",
+        "To give the subscription earlier records, subscribe it with `since`.",
         record,
         subscription=subscription,
     )
@@ -54,7 +54,8 @@ def explain_absent(record: RecordInfo, subscription: str) -> Explanation:
 def explain(facts: Situation, blocker: Situation | None, schema: str) -> Explanation:
     record = facts.record
     reason, summary, next_step = _judge(facts, schema)
-    # A failed record needs a person whatever is ahead of it, and a leased one is on its way.
+    # Only a pending record waits for its blocker. A failed record needs a person either way, and
+    # a leased record is already being sent.
     if record.status is not Status.PENDING:
         blocker = None
     if blocker:
@@ -131,7 +132,7 @@ def _ended(facts: Situation, outcome: Outcome, schema: str) -> Verdict:
     record = facts.record
     at = f" at {when(record.done_at, facts.now)}" if record.done_at else ""
     requeue = _command(schema, "requeue", record)
-    if outcome is Outcome.CANCELLED:  # With any filter, it would not be sent.
+    if outcome is Outcome.CANCELLED:  # A requeue with any filter leaves a cancelled record out.
         requeue = command(schema, "requeue", record.id)
     if record.erased:
         earlier = f"was {outcome}{at}, and has since been erased."
@@ -146,9 +147,12 @@ def _ended(facts: Situation, outcome: Outcome, schema: str) -> Verdict:
             f"{record.topic!r}."
         )
     if outcome is Outcome.DELIVERED:
+        summary = f"was delivered{at}: the broker acknowledged it."
+        if record.replay:
+            summary += " The record was replayed, and its history has the earlier times."
         return (
             Reason.DELIVERED,
-            f"was delivered{at}: the broker acknowledged it.",
+            summary,
             f"If it has had no effect, look at the consumer. {next_step}",
         )
     summary = {
@@ -200,7 +204,7 @@ def _held_up(facts: Situation, schema: str) -> Verdict | None:
     else:
         rest = f" and resting until {when(flow.rest_until, facts.now)}" if flow.rest_until else ""
         summary = (
-            f"waits for {names(record.topic, record.tenant, None)}, {flow.trouble} since "
+            f"waits for {spell_scope(record.topic, record.tenant, None)}, {flow.trouble} since "
             f"{when(flow.since, facts.now)}{rest}: {sentence(flow.error)}"
         )
     return flow.trouble, summary, REMEDIES[flow.trouble]

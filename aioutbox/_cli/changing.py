@@ -12,13 +12,14 @@ import typer
 from aioutbox import ConfigurationError, Status
 from aioutbox._admin.changing import CHANGEABLE, change_status, selection_to_change
 from aioutbox._admin.filters import Selection, record_id
+from aioutbox._admin.preview import Preview, preview
 from aioutbox._admin.times import spell_age, spell_time
 from aioutbox._admin.wording import command, counted
 from aioutbox._cli import output
 from aioutbox._cli.options import IdsArgument, Target, YesOption, option
 from aioutbox._options import seconds
-from aioutbox._store.admin import AdminStore, Verb
-from aioutbox.admin import Admin, Reason
+from aioutbox._store.admin import AdminStore, Changed, Verb
+from aioutbox.admin import Admin, Matches, Reason
 
 
 class _Words(NamedTuple):
@@ -51,7 +52,7 @@ _HOW_TO_CHOOSE = (
     "`--outcome` says otherwise. A change by filters shows its count and asks first, and then "
     "changes only the records that it counted. Records that a relay holds are left alone."
 )
-_MOST_EXPLAINED = 100
+_MOST_EXPLAINED = 20
 _SKIPPED_TERMS = {
     "only": "only the skipped ones",
     "include": "the skipped ones too",
@@ -66,8 +67,7 @@ def status_command(verb: Verb) -> Callable[..., None]:
         ids: IdsArgument = None,
         yes: YesOption = False,
     ) -> None:
-        named = {record_id(id) for id in ids or ()}
-        admin = target.admin()
+        admin, named = target.admin(), {record_id(id) for id in ids or ()}
         selection = asyncio.run(selection_to_change(admin, verb, [*named], filters))
         if selection.status not in {None, *CHANGEABLE[verb]}:
             choices = " or ".join(f"--status {one}" for one in sorted(CHANGEABLE[verb]))
@@ -75,63 +75,87 @@ def status_command(verb: Verb) -> Callable[..., None]:
                 f"{verb} does not change {selection.status} records. Pass {choices}."
             )
         if named:
-            chosen: list[Any] = [*named]
-            expected = len(named)
+            _change_by_ids(target, verb, named, filters)
         else:
-            with output.progress("Counting") as report:
-                matches = asyncio.run(admin.select(on_progress=report, **filters))
-            if not matches:
-                output.note(asyncio.run(_why_none(admin, filters)))
-            chosen, expected, filters = [matches], len(matches), {}
-            if expected and not yes:
-                again = " again" * (selection.status is Status.DONE)
-                several = not selection.subscription and len(asyncio.run(admin.subscriptions())) > 1
-                output.confirm(
-                    f"About to {verb} {_spell(expected, selection)}. {VERBS[verb].effect}{again}."
-                    + " That goes for every subscription; --subscription chooses one." * several
-                )
-        with output.progress(VERBS[verb].past, expected) as report:
-            deliveries, records = asyncio.run(
-                change_status(admin, verb, chosen, filters, lambda so_far: report(so_far.records))
-            )
-        summary = counted(records, "record") if named else _spell(records, selection)
-        summary += f", in {deliveries:,} deliveries" * (deliveries > records)
-        target.answer({"changed": deliveries}, f"{VERBS[verb].past} {summary}.")
-        if not named and records < expected:
-            output.note(
-                f"{expected - records:,} of the {expected:,} did not change: under a lease, "
-                f"no longer {selection.status}, or with nothing to {verb}."
-            )
-        unexplained = len(named) - records
-        if unexplained > 0 and verb == "requeue":
-            unexplained -= asyncio.run(_name_scheduled(admin, named, selection.subscription))
-        if unexplained > 0:
-            output.complain(
-                f"{unexplained:,} of {len(named):,} did not change: unknown, "
-                f"{'left out by the filters, ' * bool(filters)}under a lease, "
-                f"or with nothing to {verb}. See "
-                f"{command(target.schema, 'why', *named if len(named) == 1 else ['ID'])}."
-            )
-        if records < len(named):
-            raise typer.Exit(1)
+            _change_by_filters(target, verb, filters, ask=not yes)
 
     change.__doc__ = f"{VERBS[verb].help}\n\n{_HOW_TO_CHOOSE}"
     return change
 
 
-async def _name_scheduled(admin: Admin, ids: set[UUID], subscription: str | None) -> int:
-    """Returns how many of the records are scheduled."""
-    whys = {
-        id: await admin.why(id, subscription=subscription) for id in sorted(ids)[:_MOST_EXPLAINED]
-    }
-    scheduled = {id: why for id, why in whys.items() if why.reason is Reason.SCHEDULED}
-    for id, why in scheduled.items():
-        output.complain(f"{id}: {why.summary} A requeue does not bring that time forward.")
-    return len(scheduled)
+def _change_by_filters(target: Target, verb: Verb, filters: dict[str, Any], *, ask: bool) -> None:
+    admin = target.admin()
+    with output.progress("Counting") as report:
+        matches = asyncio.run(admin.select(on_progress=report, **filters))
+    selection, expected = matches.selection, len(matches)
+    if not matches:
+        output.note(asyncio.run(_why_none(admin, filters)))
+    elif ask:
+        output.confirm(_question(verb, matches, asyncio.run(preview(admin, matches))))
+    changed = _apply(admin, verb, [matches], {}, expected)
+    _answer(target, verb, changed, _spell(changed.records, selection))
+    if changed.records < expected:
+        output.note(
+            f"{expected - changed.records:,} of the {expected:,} did not change. Each is in "
+            f"progress, is no longer {selection.status}, or has nothing to {verb}."
+        )
+
+
+def _question(verb: Verb, matches: Matches, taken: Preview) -> str:
+    again = " again" if matches.selection.status is Status.DONE else ""
+    effect = f"{VERBS[verb].effect}{again}."
+    records = _spell(len(matches), matches.selection)
+    if not taken.by_subscription:
+        return f"About to {verb} {records}. {effect}"
+    each = ", ".join(f"{count:,} for {name!r}" for name, count in taken.by_subscription.items())
+    if taken.deliveries == len(matches):
+        return f"About to {verb} {records}: {each}. {effect}"
+    return (
+        f"About to {verb} {records}, in {taken.deliveries:,} deliveries: {each}. {effect} "
+        "To change only one subscription, pass --subscription."
+    )
+
+
+def _change_by_ids(target: Target, verb: Verb, ids: set[UUID], filters: dict[str, Any]) -> None:
+    admin = target.admin()
+    changed = _apply(admin, verb, [*ids], filters, len(ids))
+    _answer(target, verb, changed, counted(changed.records, "record"))
+    if not (unexplained := len(ids) - changed.records):
+        return
+    output.complain(f"{unexplained:,} of {len(ids):,} did not change.")
+    for id in sorted(ids)[:_MOST_EXPLAINED]:
+        why = asyncio.run(admin.why(id, subscription=filters.get("subscription")))
+        if verb == "requeue" and why.reason is Reason.SCHEDULED:
+            output.note(f"{id}: {why.summary} A requeue does not bring that time forward.")
+            unexplained -= 1
+        elif not changed.records:  # Otherwise we cannot tell whether this record changed.
+            output.note(f"{id}: {why.summary} {why.next_step}")
+            unexplained -= 1
+    if filters:
+        output.note("A record is left out by the filters unless it matches them all.")
+    if unexplained > 0:
+        output.note(
+            f"A record is left alone if it is unknown, is in progress, or has nothing to {verb}. "
+            f"See {command(target.schema, 'why', 'ID')}."
+        )
+    raise typer.Exit(1)
+
+
+def _apply(admin: Admin, verb: Verb, chosen: list[Any], filters: Any, expected: int) -> Changed:
+    with output.progress(VERBS[verb].past, expected) as report:
+        return asyncio.run(
+            change_status(admin, verb, chosen, filters, lambda so_far: report(so_far.records))
+        )
+
+
+def _answer(target: Target, verb: Verb, changed: Changed, records: str) -> None:
+    if changed.deliveries > changed.records:
+        records += f", in {changed.deliveries:,} deliveries"
+    target.answer({"changed": changed.deliveries}, f"{VERBS[verb].past} {records}.")
 
 
 async def _why_none(admin: Admin, filters: dict[str, Any]) -> str:
-    """The usual cause is that the records are still pending."""
+    """Say why nothing matched. Usually the records exist, but have another status."""
     others: Any = {
         name: filters[name] for name in filters.keys() - {"status", "outcome", "skipped"}
     }

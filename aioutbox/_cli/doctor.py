@@ -12,7 +12,7 @@ from rich.filesize import decimal
 
 from aioutbox import SchemaError
 from aioutbox._admin.times import spell_age, spell_time
-from aioutbox._admin.wording import START_A_RELAY, command, counted
+from aioutbox._admin.wording import MOST_LISTED, START_A_RELAY, command, counted, listed
 from aioutbox._cli import output
 from aioutbox._cli.options import Target, option
 from aioutbox._options import quoted_schema, seconds
@@ -28,7 +28,7 @@ _MANY_DEAD_ROWS = 50_000
 _VACUUM_GRACE = 600
 _LARGE_QUEUE_BYTES = 1_000_000_000
 _QUEUE_BYTES_PER_ROW = 1000
-_NAMED = 5
+# The check under which each kind of problem is shown. All other kinds are shown under "topics".
 _CHECKS = {Reason.NO_RELAY: "relays", Reason.FAILED: "failed", Reason.RETRYING: "failed"}
 _HOW_TO_END = {
     "session": "End it, if need be with pg_terminate_backend.",
@@ -126,7 +126,7 @@ def _topics(stats: Stats) -> list[Finding]:
         "failed": "Nothing of {} has been delivered since its last record failed.",
     }
     findings = [
-        Finding("topics", "warning", words.format(_some(sorted(topics))))
+        Finding("topics", "warning", words.format(listed(sorted(topics))))
         for condition, words in stopped.items()
         if (topics := {repr(one.topic) for one in stats.topics if one.condition == condition})
     ]
@@ -153,24 +153,25 @@ def _problems(check: str, stats: Stats, otherwise: str) -> list[Finding]:
         for one in stats.problems
         if _CHECKS.get(one.kind, "topics") == check
     ]
-    if len(found) > _NAMED:
-        found[_NAMED:] = [Finding(check, found[_NAMED].level, f"And {len(found) - _NAMED} more.")]
+    if rest := found[MOST_LISTED:]:
+        found[MOST_LISTED:] = [Finding(check, rest[0].level, f"And {len(rest)} more.")]
     return found or [Finding(check, "ok", otherwise)]
 
 
 def _retentions(retentions: Mapping[str, float | None]) -> Iterator[Finding]:
     kept = [
-        ("ever" if seconds == inf else spell_age(seconds)) + f" by {name!r}" * (len(retentions) > 1)
-        for name, seconds in retentions.items()
-        if seconds is not None
+        ("ever" if kept_for == inf else spell_age(kept_for))
+        + f" by {name!r}" * (len(retentions) > 1)
+        for name, kept_for in retentions.items()
+        if kept_for is not None
     ]
-    if unset := [repr(name) for name, seconds in retentions.items() if seconds is None]:
-        whose = f" for {_some(unset)}" * (len(retentions) > 1)
+    if unset := [repr(name) for name, kept_for in retentions.items() if kept_for is None]:
+        whose = f" for {listed(unset)}" * (len(retentions) > 1)
         detail = f"No retention is stored{whose}, so done records are never pruned."
         next_step = "Pass retention= to each Outbox. None chooses to keep all."
         yield Finding("history", "warning", detail, next_step)
     if kept:
-        yield Finding("history", "ok", f"Done records are kept for {_some(kept)}.")
+        yield Finding("history", "ok", f"Done records are kept for {listed(kept)}.")
     elif not unset:
         yield Finding("history", "ok", "Nothing is pruned until an Outbox has started.")
 
@@ -178,15 +179,11 @@ def _retentions(retentions: Mapping[str, float | None]) -> Iterator[Finding]:
 def _sharing(shared_topics: Mapping[str, datetime]) -> Iterator[Finding]:
     if shared_topics:
         detail = (
-            f"Records of {_some([*map(repr, shared_topics)])} were written before any Outbox took "
+            f"Records of {listed([*map(repr, shared_topics)])} were written before any Outbox took "
             f"them. Until {spell_time(max(shared_topics.values()))} at the latest, relays do not "
             "prune them, and any new reader of their topics gets them too."
         )
         yield Finding("sharing", "ok", detail)
-
-
-def _some(names: Sequence[str]) -> str:
-    return ", ".join(names[:_NAMED]) + f" and {len(names) - _NAMED} more" * (len(names) > _NAMED)
 
 
 def _wakeups(relays: Sequence[RelayInfo], through_pooler: bool) -> Finding:

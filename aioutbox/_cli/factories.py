@@ -68,7 +68,8 @@ async def _open_factory(name: str) -> AsyncIterator[Any]:
     try:
         yield found
     finally:
-        # Not told of a stop or an error, so that code after a bare `yield` runs too.
+        # We close the factory without passing it the cancellation or the error. Otherwise its code
+        # after a bare `yield` would never run.
         with _blaming(f"{name} failed as it closed", "The relay has stopped.", OutboxError):
             await stack.aclose()
 
@@ -91,7 +92,7 @@ async def _call(found: Any, stack: AsyncExitStack) -> Any:
 def _blaming(
     what: str, advice: str, kind: type[OutboxError] = ConfigurationError
 ) -> Iterator[None]:
-    """One line with the place, since a traceback could print the application's credentials."""
+    """Report an error as one line with its place, since a traceback could print credentials."""
     try:
         yield
     except OutboxError:

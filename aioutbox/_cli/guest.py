@@ -10,7 +10,7 @@ from aioutbox._store.subscriptions import is_routed
 
 
 class GuestOutbox(Outbox):
-    """It neither changes what the application keeps, nor sends its topics to the wrong broker."""
+    """An outbox that stores no settings, and refuses to run if the application has a `Router`."""
 
     _is_application = False
 
@@ -19,7 +19,7 @@ class GuestOutbox(Outbox):
         self._could_misroute = not (one_broker or is_router(broker))
 
     async def run(self) -> None:
-        """A deployment may bring in a Router while this runs."""
+        """Run, and keep checking, because a deploy may add a `Router` at any time."""
         async with self:
             service = self._service
             assert service is not None

@@ -29,12 +29,12 @@ class Host:
     async def adopt(self, given: Mapping[str, Outbox] | Sequence[Outbox], *, metrics: bool) -> None:
         named = isinstance(given, Mapping)
         for name, outbox in given.items() if isinstance(given, Mapping) else enumerate(given, 1):
-            # A factory may have started it, and hooks count only from the next start.
+            # The factory may have started the outbox, and new hooks apply only from a start.
             await outbox.stop()
             if metrics and not any(map(_feeds_metrics, outbox._hooks)):
                 hook = PrometheusHook(outbox=str(name) if named else "default")
-                # Gauges describe a whole schema. Under each of its names, one fault would fire
-                # an alert for each.
+                # Gauges describe a whole schema, so only one of its outboxes reports them.
+                # Otherwise one failed record would fire an alert under each outbox's name.
                 hook.wants_backlog = not named or await self._is_first_of_its_schema(outbox)
                 outbox._hooks += (hook,)
             outbox._hooks += (partial(_log_life, name),)
@@ -55,12 +55,12 @@ class Host:
         return Health(all(each.values()), "; ".join(reasons) or None)
 
     async def run(self) -> NoReturn:
-        """Until cancelled. If one outbox ends they all do, so that a supervisor notices."""
+        """Run until cancelled. If one outbox ends, stop all, so that a supervisor notices."""
         names = {asyncio.create_task(one.run()): name for name, one in self._outboxes.items()}
         try:
             ended, _ = await asyncio.wait(names, return_when=asyncio.FIRST_COMPLETED)
         finally:
-            # Together, so that a stop takes the longest stop_timeout and not their sum.
+            # Stop them all at once, so that their stop timeouts do not add up.
             for task in names:
                 task.cancel()
             await asyncio.gather(*names, return_exceptions=True)

@@ -15,7 +15,7 @@ from aioutbox import ConfigurationError
 from aioutbox._admin.admin import MAX_PAGE
 from aioutbox._admin.headers import masked
 from aioutbox._admin.times import spell_time
-from aioutbox._admin.wording import counted, state_of
+from aioutbox._admin.wording import counted, state_of, states_of, when
 from aioutbox._cli import options, output
 from aioutbox._cli.options import IdArgument, Target, flag, option
 from aioutbox._cli.output import Printable, ago, numbers, state, table, text, whole
@@ -53,43 +53,47 @@ def list_records(
             target.admin().list(limit=limit, cursor=cursor, newest_first=newest_first, **filters)
         )
     now = asyncio.run(target.now())
-    target.answer(page, _records_table(page, now) if page else "No record matches.")
+    rows = [(one, _states(one, of_all="subscription" not in filters)) for one in page]
+    target.answer(page, _records_table(rows, now) if page else "No record matches.")
     if page.cursor and not target.as_json:
         output.note(f"There may be more: add --cursor={page.cursor}")
 
 
-def _records_table(records: Sequence[RecordInfo], now: datetime) -> Printable:
+def _records_table(records: Sequence[tuple[RecordInfo, Text]], now: datetime) -> Printable:
     if output.console().width < _WIDE_SCREEN:
-        return Text("\n").join(line for record in records for line in _record_lines(record, now))
-    rows = [_names(one) | _times(one, now) for one in records]
+        return Text("\n").join(line for one in records for line in _record_lines(*one, now))
+    rows = [_names(one) | _times(one, now) for one, _ in records]
     used = [name for name in rows[0] if any(row[name] for row in rows)]
     return table(
-        [whole("id", _ID_WIDTH), whole("status", 9), *used, "error"],
+        [whole("id", _ID_WIDTH), "status", *used, "error"],
         (
-            (str(one.id), _status(one), *(row[name] for name in used), one.last_error or one.reason)
-            for one, row in zip(records, rows, strict=True)
+            (str(one.id), states, *(row[name] for name in used), one.last_error or one.reason)
+            for (one, states), row in zip(records, rows, strict=True)
         ),
     )
 
 
-def _record_lines(record: RecordInfo, now: datetime) -> Iterator[Text]:
+def _record_lines(record: RecordInfo, states: Text, now: datetime) -> Iterator[Text]:
     def spell(facts: dict[str, str | None]) -> str:
         return ", ".join(f"{name} {value}" for name, value in facts.items() if value)
 
     times = text(spell(_times(record, now)), "dim")
-    yield Text("  ").join([text(str(record.id), "bold"), _status(record), times])
+    yield Text("  ").join([text(str(record.id), "bold"), states, times])
     yield text(f"    {spell(_names(record))}")
     if error := record.last_error or record.reason:
         yield text(f"    {error}", "red")
 
 
+def _states(record: RecordInfo, *, of_all: bool = True) -> Text:
+    """As in "skipped for search, mail; delivered for stream"."""
+    return Text("; ").join(
+        state(word) + text(f" for {', '.join(names)}" if names else "")
+        for word, names in states_of(record, of_all=of_all).items()
+    )
+
+
 def _names(record: RecordInfo) -> dict[str, str | None]:
-    return {
-        "topic": record.topic,
-        "tenant": record.tenant,
-        "key": record.key,
-        "subscription": record.subscription if record.named else None,
-    }
+    return {"topic": record.topic, "tenant": record.tenant, "key": record.key}
 
 
 def _times(record: RecordInfo, now: datetime) -> dict[str, str | None]:
@@ -127,9 +131,8 @@ def errors(
         for group in groups
     ]
     named = ["subscriptions"] * stats.named
-    report = table(
-        [whole("code", 8), numbers("records"), *named, "topics", "latest", "error"], rows
-    )
+    count = numbers("deliveries" if stats.named else "records")
+    report = table([whole("code", 8), count, *named, "topics", "latest", "error"], rows)
     retried = [
         text(problem.summary, "red")
         for problem in stats.problems
@@ -190,13 +193,13 @@ def _record_fields(record: StoredRecord) -> dict[str, Any]:
 def _record_parts(record: StoredRecord, now: datetime) -> Iterator[Printable]:
     yield _facts(
         ("id", str(record.id)),
-        ("status", _status(record)),
+        ("status", _states(record)),
         ("topic", record.topic),
         ("tenant", record.tenant),
         ("key", record.key),
         ("written", _when(record.created_at, now)),
         ("replays", record.replay),
-        *([] if record.named else _progress(record, now)),
+        *([] if record.named else _delivery_facts(record, now)),
         *(("header", f"{name}: {value}") for name, value in masked(record.headers).items()),
         (
             "payload",
@@ -209,8 +212,8 @@ def _record_parts(record: StoredRecord, now: datetime) -> Iterator[Printable]:
         yield ""
         yield _facts(
             ("subscription", one.subscription or "(none)"),
-            ("status", _status(one)),
-            *_progress(one, now),
+            ("status", state(state_of(one))),
+            *_delivery_facts(one, now),
         )
     if record.history:
         yield ""
@@ -235,7 +238,7 @@ def _history_table(record: StoredRecord) -> Printable:
     )
 
 
-def _progress(delivery: DeliveryInfo, now: datetime) -> list[tuple[str, output.Cell]]:
+def _delivery_facts(delivery: DeliveryInfo, now: datetime) -> list[tuple[str, output.Cell]]:
     return [
         (delivery.outcome or "done", _when(delivery.done_at, now)),
         ("reason", delivery.reason),
@@ -263,11 +266,5 @@ def why(target: Target, id: IdArgument, subscription: options.SubscriptionFilter
         raise typer.Exit(1)
 
 
-def _status(delivery: DeliveryInfo) -> Text:
-    return state(state_of(delivery))
-
-
 def _when(at: datetime | None, now: datetime) -> str | None:
-    if at is None:
-        return None
-    return spell_time(at) + (f" ({ago(at, now)})" if at < now else "")
+    return when(at, now) if at else None

@@ -30,7 +30,7 @@ def start_logging(form: LogFormat, *, debug: bool = False) -> None:
 
 
 def report_fatal(message: str) -> None:
-    """A collector that expects JSON must not lose the line that says why the process ended."""
+    """Say why the process ends. If the log is JSON, a collector would drop a plain line."""
     if any(isinstance(handler.formatter, JsonFormatter) for handler in logging.root.handlers):
         logger.critical("%s", message)
     else:

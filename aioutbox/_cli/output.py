@@ -1,6 +1,7 @@
 """Writes to the terminal. Text passes through `printable`, so a record cannot steer it."""
 
 import json
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -17,19 +18,13 @@ from rich.text import Text
 
 from aioutbox import OutboxError
 from aioutbox._admin.times import spell_age
+from aioutbox._admin.wording import TONES
 from aioutbox._redact import printable
 
 Printable: TypeAlias = RenderableType
 Cell: TypeAlias = str | int | Text | None
 
-_STYLES = {
-    **dict.fromkeys(("ok", "done", "delivered", "alive"), "green"),
-    **dict.fromkeys(
-        ("paused", "warning", "unrouted", "throttled", "retrying", "filling"), "yellow"
-    ),
-    **dict.fromkeys(("failed", "failing", "down", "trouble", "dead", "no relay"), "bold red"),
-    "progress": "cyan",
-}
+_STYLES = {"good": "green", "calm": "cyan", "warn": "yellow", "bad": "bold red"}
 # Piped output is never wrapped, so that grep finds whole lines.
 _PIPE_WIDTH = 100_000
 
@@ -46,7 +41,7 @@ def text(content: str, style: str = "") -> Text:
 
 
 def state(word: str) -> Text:
-    return text(word, _STYLES.get(word, ""))
+    return text(word, _STYLES[TONES[word]] if word in TONES else "")
 
 
 def ago(at: datetime, now: datetime) -> str:
@@ -56,10 +51,14 @@ def ago(at: datetime, now: datetime) -> str:
 def say(*parts: Printable, stderr: bool = False) -> None:
     screen = console(stderr=stderr)
     for part in parts:
-        # The terminal wraps a line by itself, so a command in it can still be pasted.
-        screen.print(
-            text(part) if isinstance(part, str) else part, soft_wrap=isinstance(part, str | Text)
-        )
+        if isinstance(part, str | Text):
+            # The terminal wraps a line by itself, so a command in it can still be pasted.
+            screen.print(text(part) if isinstance(part, str) else part, soft_wrap=True)
+            continue
+        # Rich pads every row of a table to the longest row, which a pipe does not wrap.
+        with screen.capture() as drawn:
+            screen.print(part)
+        screen.file.write(re.sub(r"(?m) +$", "", drawn.get()))
 
 
 def note(message: str) -> None:
@@ -95,7 +94,7 @@ def _cell(value: Cell) -> Text:
 
 
 def emit_json(value: object) -> None:
-    """One line of ASCII."""
+    """Print one line of ASCII."""
     print(json.dumps(value, default=_json_form), flush=True)
 
 
@@ -128,7 +127,7 @@ def progress(label: str, total: int | None = None) -> Iterator[Callable[[int], N
 
 
 def confirm(question: str) -> None:
-    """Returns only on a yes."""
+    """Ask, and raise unless the answer is yes."""
     say(question, stderr=True)
     try:
         if typer.confirm("Go ahead?", err=True):

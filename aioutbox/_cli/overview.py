@@ -52,10 +52,10 @@ def stats(
     subscription: options.SubscriptionFilter = None,
 ) -> None:
     """Show what is wrong, worst first, and then the backlog, the blocked keys and the relays."""
-    admin, pause = target.admin(), seconds("--every", every)
+    admin, interval = target.admin(), seconds("--every", every)
     look = partial(_look, admin, exact, options.once("subscription", subscription))
     if watch:
-        run_until_signalled(_watch(target, admin, look, pause))
+        run_until_signalled(_watch(target, admin, look, interval))
     else:
         for_scripts, for_people = asyncio.run(look())
         target.answer(for_scripts, *for_people)
@@ -80,7 +80,7 @@ async def _look(admin: Admin, exact: bool, subscription: str | None) -> _Answer:
 
 
 async def _watch(
-    target: Target, admin: Admin, look: Callable[[], Awaitable[_Answer]], pause: float
+    target: Target, admin: Admin, look: Callable[[], Awaitable[_Answer]], interval: float
 ) -> None:
     screen = output.console()
     redraws = screen.is_terminal and not target.as_json
@@ -93,7 +93,7 @@ async def _watch(
                     live.update(Group(stamp, *for_people), refresh=True)
                 else:
                     target.answer(for_scripts, stamp, *for_people, "")
-                await asyncio.sleep(pause)
+                await asyncio.sleep(interval)
                 try:
                     for_scripts, for_people = await look()
                 except Exception as error:

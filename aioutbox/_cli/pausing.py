@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from aioutbox._admin.wording import command, names, scope_of
+from aioutbox._admin.wording import command, scope_of, spell_scope
 from aioutbox._cli import options, output
 from aioutbox._cli.options import Target, flag
 
@@ -29,7 +29,7 @@ def pause(
     """
     admin, scope = target.admin(), options.given_filters(tenant=tenant, subscription=subscription)
     changed = asyncio.run(admin.pause(topic, force=force, **scope))
-    what = names(topic, scope.get("tenant"), scope.get("subscription"))
+    what = spell_scope(topic, scope.get("tenant"), scope.get("subscription"))
     undo = command(target.schema, "resume", *filter(None, [topic]), **scope)
     target.answer(
         {"changed": changed},
@@ -47,7 +47,7 @@ def resume(
 ) -> None:
     """End a pause. Give the same names that you gave to `pause`."""
     admin, scope = target.admin(), options.given_filters(tenant=tenant, subscription=subscription)
-    what = names(topic, scope.get("tenant"), scope.get("subscription"))
+    what = spell_scope(topic, scope.get("tenant"), scope.get("subscription"))
     if asyncio.run(admin.resume(topic, **scope)):
         target.answer({"changed": True}, f"Resumed {what}.")
         return

@@ -13,8 +13,8 @@ from aioutbox import Health
 
 def probes(health: Callable[[], Health]) -> Router:
     async def live(_: Request) -> Response:
-        # The process ends when a relay does, so all that a restart can cure is a blocked event
-        # loop. That leaves this unanswered.
+        # There is nothing to check. If a relay ends, the process ends too, and if the event loop is
+        # blocked, this request gets no answer.
         return JSONResponse({"ok": True})
 
     async def ready(_: Request) -> Response:

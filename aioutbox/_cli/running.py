@@ -159,6 +159,9 @@ def run(
     the relay exits with 2 unless you pass `--one-broker`. The options `retry`, `hooks` and
     `give_up_after` need a factory.
 
+    `--once` suits cron. Records that are throttled, paused or unrouted, or that failed earlier, do
+    not change its exit code. `doctor` reports those.
+
     A duration needs a unit, as in `20s`. A flag overrides its variable. A variable turns a switch
     off with `false`, as in `AIOUTBOX_MIGRATE=false`.
     """

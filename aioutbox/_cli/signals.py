@@ -15,7 +15,7 @@ def run_until_signalled(work: Coroutine[Any, Any, None]) -> None:
 
 async def _supervise(work: Coroutine[Any, Any, None]) -> None:
     with anyio.open_signal_receiver(SIGINT, SIGTERM) as signals:
-        # Not a cancel scope, which would cancel every await of the clean-up as well.
+        # We cancel a task, because a cancel scope would also cancel each await of the clean-up.
         task = asyncio.create_task(work)
         receiver = asyncio.create_task(_cancel_on(signals, task))
         await asyncio.wait([task])

@@ -16,7 +16,9 @@ _NameArgument = Annotated[str, typer.Argument(metavar="NAME", help="The subscrip
 
 def subscriptions(target: Target) -> None:
     """List the subscriptions, with their topics, relays and retention."""
-    found = asyncio.run(target.admin().subscriptions())
+    admin = target.admin()
+    found = asyncio.run(admin.subscriptions())
+    conditions = {one.name: one.condition for one in asyncio.run(admin.stats()).subscriptions}
     report = output.table(
         ["subscription", "topics", numbers("relays"), "retention", "gives up after", "state"],
         (
@@ -24,7 +26,7 @@ def subscriptions(target: Target) -> None:
                 *(one.name, " ".join(one.topics), one.relays),
                 "for ever" if one.retention is None else spell_age(one.retention),
                 "never" if one.give_up_after is None else spell_age(one.give_up_after),
-                output.state("filling" if one.filling else "ok" if one.relays else "no relay"),
+                output.state(conditions.get(one.name, "removed")),
             )
             for one in found
         ),

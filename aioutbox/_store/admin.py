@@ -16,7 +16,7 @@ from aioutbox._store.migrate import ensure_schema
 Verb: TypeAlias = Literal["requeue", "skip", "fail"]
 Search: TypeAlias = Literal["find_records", "find_ids", "find_count"]
 
-# Only errors that prove a rollback: after any other, a replay may already have committed.
+# Retry only errors that prove a rollback. After any other, a replay may already have committed.
 _ROLLED_BACK = (asyncpg.DeadlockDetectedError, asyncpg.LockNotAvailableError)
 _RETRY = RetryPolicy(backoff_retries=3, is_transient=lambda error: isinstance(error, _ROLLED_BACK))
 _NOT_ADMITTED = ("AO002", "AO003")
@@ -65,7 +65,7 @@ class AdminStore:
         return await self.time_ago(0)
 
     async def time_ago(self, seconds: float) -> datetime:
-        """By the database's clock."""
+        """The time that was so many seconds ago, by the database's clock."""
         return datetime.fromisoformat(await self.read("time_ago", seconds))
 
     async def oldest_first(self, ids: Sequence[str]) -> list[str]:

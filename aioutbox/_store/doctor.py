@@ -14,7 +14,7 @@ class VacuumHolder:
     application: str | None
     seconds: float | None
     transactions: int
-    """How many have begun since."""
+    """How many transactions have begun since the holder did."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,7 +30,7 @@ class TableHealth:
 @dataclass(frozen=True, slots=True)
 class SequenceHealth:
     problem: str | None
-    """With its options."""
+    """What is wrong with the sequence's options, such as a `CACHE`."""
     behind: bool
 
 
@@ -39,7 +39,7 @@ async def sequence_health(database: Database) -> SequenceHealth:
 
 
 async def vacuum_holders(database: Database) -> list[VacuumHolder]:
-    """The oldest first."""
+    """What keeps vacuum from removing dead rows, the oldest first."""
     return [VacuumHolder(**row) for row in json.loads(await database.value("vacuum_holders"))]
 
 

@@ -100,7 +100,7 @@ class Dashboard:
                 async with deadline, admin:
                     return await handler(visit)
             except (ConfigurationError, InvalidRecordError) as error:
-                return visit.problem(400, "That cannot be used", str(error))
+                return visit.error_page(400, "That cannot be used", str(error))
             except Exception as error:
                 if deadline.expired():
                     return visit.render(
@@ -111,7 +111,7 @@ class Dashboard:
                 if is_transient(error):
                     cause = f"PostgreSQL does not answer. {cause}"
                 if method == "POST":
-                    return visit.problem(503, "The change may be incomplete", cause)
-                return visit.problem(503, "The outbox cannot be read", cause)
+                    return visit.error_page(503, "The change may be incomplete", cause)
+                return visit.error_page(503, "The outbox cannot be read", cause)
 
         return Route(path, endpoint, methods=[method])

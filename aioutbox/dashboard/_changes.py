@@ -1,33 +1,23 @@
 """Requeue, skip, pause and resume: the question, then the change.
 
-Both take their parameters from the query, so that no form can alter a topic's line breaks.
+Both take their parameters from the query, because a form field would alter a name's line breaks.
 """
 
 import logging
-from hashlib import sha256
-from typing import NamedTuple
 
 from starlette.responses import RedirectResponse, Response
 
 from aioutbox import ConfigurationError, Status
 from aioutbox._admin.changing import change_status
+from aioutbox._admin.preview import preview
 from aioutbox._store.admin import Verb
-from aioutbox.admin import Filters, Matches, Outcome
+from aioutbox.admin import Filters, Outcome
 from aioutbox.dashboard._visit import Visit, link
 
 _PAUSE_VERBS = ("pause", "resume")
 _RECORD_VERBS = ("requeue", "skip")
 
 _logger = logging.getLogger("aioutbox")
-
-
-class _Bulk(NamedTuple):
-    """What a bulk change would take."""
-
-    matches: Matches
-    deliveries: int
-    by_subscription: dict[str, int]
-    fingerprint: str
 
 
 async def confirm(visit: Visit) -> Response:
@@ -41,14 +31,17 @@ async def confirm(visit: Visit) -> Response:
     if id := visit.get("id"):
         why = await visit.admin.why(id, subscription=visit.get("subscription"))
         if why.record is None:
-            return visit.problem(404, "No such record", str(why))
+            return visit.error_page(404, "No such record", str(why))
         return visit.render("confirm_record", verb=verb, record=why.record, why=why)
     filters = _failed(visit)
-    bulk = await _count(visit)
-    # With "2h" as a fixed time, the answer can repeat this very search.
-    filters |= {"since": bulk.matches.selection.since, "until": bulk.matches.selection.until}
+    matches = await visit.admin.select(**filters)
+    taken = await preview(visit.admin, matches)
+    # Turn an age such as "2h" into a fixed time, so that the answer repeats the same search.
+    filters |= {"since": matches.selection.since, "until": matches.selection.until}
     sample = await visit.admin.list(limit=5, patience=1, **filters)
-    return visit.render("confirm_many", verb=verb, filters=filters, bulk=bulk, sample=sample)
+    return visit.render(
+        "confirm_many", verb=verb, filters=filters, matches=matches, taken=taken, sample=sample
+    )
 
 
 async def change(visit: Visit) -> Response:
@@ -68,45 +61,26 @@ async def change(visit: Visit) -> Response:
                 raise
             return visit.render("confirm_pause", 400, verb=verb, scope=scope, refusal=str(error))
     elif id:
-        # Only the record as it was shown: a second click or an old tab must not replay it.
+        # Change the record only if it is still as shown, so that a second click replays nothing.
         subscription, status = visit.get("subscription"), visit.get("status") or Status.FAILED
         record = (await admin.why(id, subscription=subscription)).record
         as_shown = record is not None and str(record.replay) == visit.get("replay")
-        # With any filter, a cancelled record would not be sent.
+        # A requeue with any filter leaves a cancelled record out.
         is_cancelled = status == Status.DONE and record and record.outcome is Outcome.CANCELLED
         only: Filters = {} if is_cancelled else {"status": status, "subscription": subscription}
         changed = (await change_status(admin, how, [id], only)).records if as_shown else 0
     else:
         # The answer may reach another process than the question did, so the matches are not kept.
-        bulk = await _count(visit)
-        if bulk.fingerprint != visit.get("fingerprint"):
+        matches = await admin.select(as_of=visit.get("as_of"), **_failed(visit))
+        if (await preview(admin, matches)).fingerprint != visit.get("fingerprint"):
             return RedirectResponse(link("confirm", verb=verb, again=1, **visit.filters), 303)
-        deliveries, changed = await change_status(admin, how, [bulk.matches], {})
+        deliveries, changed = await change_status(admin, how, [matches], {})
     about = {"id": id, **visit.filters} if id else visit.filters
     _logger.info("Dashboard: %s %r changed %d", verb, about, changed)
     page = "record" if id else "./"
     whose = {"id": id, "subscription": visit.get("subscription")} if id else {}
     after = link(page, **whose, did=verb, changed=int(changed), deliveries=deliveries)
     return RedirectResponse(after, 303)
-
-
-async def _count(visit: Visit) -> _Bulk:
-    """A record may have failed for several subscriptions, and a change takes each of those."""
-    admin, filters = visit.admin, _failed(visit)
-    matches = await admin.select(as_of=visit.get("as_of"), **filters)
-    names = [] if "subscription" in filters else [one.name for one in await admin.subscriptions()]
-    if len(names) < 2:
-        return _Bulk(matches, len(matches), {}, matches.fingerprint)
-    filters |= {"since": matches.selection.since, "until": matches.selection.until}
-    parts = {}
-    for name in names:
-        filters["subscription"] = name
-        parts[name] = await admin.select(as_of=matches.as_of, **filters)
-    counts = {name: len(part) for name, part in parts.items() if part}
-    unrouted = len(set(matches).difference(*parts.values()))
-    prints = "".join(each.fingerprint for each in (matches, *parts.values()))
-    fingerprint = sha256(prints.encode()).hexdigest()
-    return _Bulk(matches, sum(counts.values()) + unrouted, counts, fingerprint)
 
 
 def _verb(visit: Visit) -> str:

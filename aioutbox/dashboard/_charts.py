@@ -20,7 +20,7 @@ Sample: TypeAlias = tuple[float, float]
 @dataclass(frozen=True, slots=True)
 class Chart:
     points: str
-    """In a box of 100 by 100, with now at its right edge."""
+    """The line's points in a box of 100 by 100, with the present at the right edge."""
     left: float
     top: int
     """The value at the upper edge."""
@@ -38,7 +38,7 @@ def chart(samples: Sequence[Sample]) -> Chart:
 
 
 def _round_up(value: float) -> int:
-    """To a number whose half is also round."""
+    """Round up to a number whose half is also round, for the middle label of the axis."""
     unit = int(10 ** math.floor(math.log10(max(value, 1))))
     return next(step * unit for step in (2, 4, 6, 8, 10) if step * unit >= value)
 

@@ -38,7 +38,7 @@ class Guard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
-                # A copy, as the callback may hand out one response many times.
+                # Copy the headers, because `authorize` may return the same response many times.
                 message = {**message, "headers": list(message["headers"])}
                 MutableHeaders(scope=message).update(_HEADERS)
             await send(message)
@@ -53,11 +53,12 @@ class Guard:
     async def _refusal(self, request: Request) -> Response | None:
         if _is_cross_site(request):
             return PlainTextResponse(_CROSS_SITE, 403)
-        # A plain function may block, as on a session table. An async one only returns here.
+        # A plain function may block, so it runs in a thread. An async function only makes its
+        # coroutine there.
         verdict: object = await run_in_threadpool(self._authorize, request)
         if inspect.isawaitable(verdict):
             verdict = await verdict
-        # Not truthiness: an anonymous user object or a forgotten await would pass that.
+        # Require exactly True. An anonymous user object, or a forgotten await, is truthy too.
         if verdict is True:
             return None
         if isinstance(verdict, Response):

@@ -25,7 +25,7 @@ _SHORT_ID = re.compile(r"[….]*([0-9a-f]{12})")
 
 
 async def overview(visit: Visit) -> Response:
-    # One after another: the pool may be the application's.
+    # The reads run one after another, because the pool may be the application's.
     admin = visit.admin
     stats, relays = await admin.stats(), await admin.relays()
     failures = await admin.failures() if stats.failed else []
@@ -33,7 +33,7 @@ async def overview(visit: Visit) -> Response:
     now = steps[-1].at + timedelta(seconds=_STEP_SECONDS)
     backlog = stats.pending + stats.progress - stats.scheduled
     late = (stats.lateness or 0) > _LATE_SECONDS
-    # A pause must not take the headline from records that are late for no known reason.
+    # The headline is an urgent problem, or else a late record, or else any other problem.
     worst = next((problem for problem in stats.problems if problem.urgent or not late), None)
     return visit.render(
         "overview",
@@ -44,7 +44,7 @@ async def overview(visit: Visit) -> Response:
         late=late,
         worst=worst,
         others=[problem for problem in stats.problems if problem is not worst],
-        # Only those who have named a subscription meet the word.
+        # Links and labels name no subscription if the outbox has only the default one.
         whose=lambda part: part.subscription if stats.named else None,
         backlog=backlog,
         backlog_chart=chart(visit.history.add(admin, now.timestamp(), backlog)),
@@ -83,7 +83,7 @@ async def record(visit: Visit) -> Response:
         return await _open_short_id(visit, short[1])
     why = await visit.admin.why(id, subscription=visit.get("subscription"))
     if (found := why.record) is None:
-        return visit.problem(404, "No such record", str(why))
+        return visit.error_page(404, "No such record", str(why))
     of_all = await visit.admin.why(id) if visit.get("subscription") else why
     # A refresh reads a payload, which may be large, only if something has happened to the record.
     events = [(one.failed_at, one.done_at) for one in found.deliveries], found.replay, found.erased
@@ -103,7 +103,7 @@ async def record(visit: Visit) -> Response:
 
 
 async def _open_short_id(visit: Visit, ending: str) -> Response:
-    """No index finds an id by its end, so look where the overview finds those that it prints."""
+    """No index finds an id by its end, so search the records that the overview may have shown."""
     admin = visit.admin
     ids = [key.blocker.id for key in (await admin.stats()).blocked_keys]
     ids += [group.example for group in await admin.failures()]
@@ -115,14 +115,16 @@ async def _open_short_id(visit: Visit, ending: str) -> Response:
     if len(matches) == 1:
         return RedirectResponse(link("record", id=matches.pop()), 303)
     text = f"No single stuck or recent record has an id that ends in {ending}. Paste the whole id."
-    return visit.problem(404, "No such record", text)
+    return visit.error_page(404, "No such record", text)
 
 
 async def payload(visit: Visit) -> Response:
     stored = await visit.admin.get(visit.get("id") or "")
     if stored is None:
-        return visit.problem(404, "No such record", "It was never committed, or has been pruned.")
-    # Never the record's own content type, which could make a browser run it.
+        return visit.error_page(
+            404, "No such record", "It was never committed, or has been pruned."
+        )
+    # With the record's own content type, a browser could run the payload as a page.
     disposition = {"content-disposition": f'attachment; filename="{stored.id}.bin"'}
     return Response(stored.payload, headers=disposition, media_type="application/octet-stream")
 

@@ -1,7 +1,6 @@
 """One request, and how it is answered with a template."""
 
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import cast
 from urllib.parse import urlencode
@@ -12,19 +11,13 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse
 
 from aioutbox._admin.times import spell_age, spell_time
-from aioutbox._admin.wording import counted, sentence, state_of
+from aioutbox._admin.wording import TONES, counted, sentence, state_of, states_of
 from aioutbox._redact import printable
-from aioutbox.admin import Admin, DeliveryInfo, Filters, Problem
+from aioutbox.admin import Admin, Filters, Problem
 from aioutbox.dashboard._charts import BacklogHistory
 
-# A backtick between single quotes belongs to a name.
+# A command stands between backticks. A backtick inside quotes is part of a topic or tenant.
 _COMMAND = re.compile(r"""`((?:[^`'"]|'[^']*'|"[^"]*")*)`""")
-_TONES = {
-    **dict.fromkeys(("ok", "alive", "done", "delivered"), "good"),
-    **dict.fromkeys(("pending", "progress", "scheduled"), "calm"),
-    **dict.fromkeys(("paused", "throttled", "filling", "retrying", "behind"), "warn"),
-    **dict.fromkeys(("failed", "failing", "down", "unrouted", "no relay", "gone"), "bad"),
-}
 
 
 def link(page: str, **parameters: object) -> str:
@@ -32,24 +25,11 @@ def link(page: str, **parameters: object) -> str:
     return f"{page}?{query}" if query else page
 
 
-def _split_commands(sentence: str) -> list[str]:
-    """Every second part is a command."""
-    return _COMMAND.split(sentence)
-
-
 def _around_error(problem: Problem) -> tuple[str, str, str]:
     """The summary before its error, the error, and the rest."""
     error = printable(sentence(problem.error))
     what, found, rest = problem.summary.partition(f": {error}")
     return (f"{what}.", error.removesuffix("."), rest) if found else (what, "", "")
-
-
-def _by_state(deliveries: Iterable[DeliveryInfo], first: DeliveryInfo) -> dict[str, list[str]]:
-    """The subscriptions that are in each state, beginning with the state of `first`."""
-    found: dict[str, list[str]] = {state_of(first): []}
-    for one in deliveries:
-        found.setdefault(state_of(one), []).extend(filter(None, [one.subscription]))
-    return found
 
 
 def _visible(value: object) -> object:
@@ -71,10 +51,10 @@ _templates.filters |= {
     "number": "{:,}".format,
     "counted": counted,
     "state": state_of,
-    "by_state": _by_state,
+    "states": states_of,
     "around_error": _around_error,
-    "split_commands": _split_commands,
-    "tone": lambda word: _TONES.get(word, ""),
+    "split_commands": _COMMAND.split,
+    "tone": lambda word: TONES.get(word, ""),
 }
 
 
@@ -87,7 +67,7 @@ class Visit:
     read_only: bool
 
     def get(self, name: str) -> str | None:
-        """A query parameter. Forms send the fields that were left blank, too."""
+        """A query parameter, or None if it is missing or its field was left blank."""
         return self.request.query_params.get(name) or None
 
     @property
@@ -99,7 +79,7 @@ class Visit:
         template = _templates.get_template(f"{page}.html")
         return HTMLResponse(template.render(visit=self, page=page, **values), status)
 
-    def problem(self, status: int, heading: str, text: str) -> HTMLResponse:
-        # A change is never repeated unasked.
-        passing = status == 503 and self.request.method == "GET"
-        return self.render("problem", status, heading=heading, text=text, passing=passing)
+    def error_page(self, status: int, heading: str, text: str) -> HTMLResponse:
+        # The page retries a read by itself, but must never repeat a change.
+        retries = status == 503 and self.request.method == "GET"
+        return self.render("error", status, heading=heading, text=text, retries=retries)

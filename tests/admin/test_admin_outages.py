@@ -56,6 +56,21 @@ async def test_a_quiet_topic_stays_red_through_a_restart(app, adapter, scheme, f
     assert [problem.since for problem in urgent(await app.admin.stats())] == [before.since]
 
 
+async def test_a_topic_that_is_down_stays_red_though_no_record_has_failed_twice(app):
+    app.broker.script = raising(OSError("nobody home"))
+    await app.write(*numbered(100))
+    old = await app.start(retry=RetryPolicy(delay=60, max_delay=60))
+    (before,) = urgent(await poll(app.admin.stats, lambda s: conditions(s.topics) == ["down"]))
+    await old.stop()
+    assert await app.pool.fetchval("SELECT max(attempts) FROM aioutbox.queue") == 1
+
+    # The new relay learns nothing until its first calls time out.
+    app.broker.script = hang
+    await app.start_registered(publish_timeout=60)
+
+    assert [problem.since for problem in urgent(await app.admin.stats())] == [before.since]
+
+
 async def test_stored_attempts_say_nothing_once_the_topic_delivers_again(app):
     app.broker.script = raising(OSError("nobody home"))
     await app.write(Record("mail", 0))

@@ -82,7 +82,7 @@ async def test_a_replay_says_that_it_reaches_every_subscription(app, cli):
     for name in "search", "stream":
         await app.outbox(subscription=name).drain()
     replay = await cli("requeue", "--status", "done", answer="y\n")
-    assert "every subscription" in replay.err
+    assert "in 2 deliveries: 1 for 'search', 1 for 'stream'" in replay.err
     assert re.search(r"Requeued 1 done record.*, in 2 deliveries", replay.out)
 
 

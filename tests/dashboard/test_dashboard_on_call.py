@@ -118,7 +118,7 @@ async def test_a_record_that_was_sent_again_shows_both_deliveries(app, client):
     history = words(await client.get(f"record?id={record.id}")).partition("History")[2]
 
     assert len(set(re.findall(r"(\d{4}-\d\d-\d\d)[^a-z]* delivered", history))) == 2
-    assert "sent again" in words(await client.get("records"))
+    assert "delivered replayed" in words(await client.get("records"))
 
 
 async def test_the_list_says_what_is_true_of_each_delivery(app, client):
@@ -137,6 +137,9 @@ async def test_the_list_says_what_is_true_of_each_delivery(app, client):
     shown = words(await client.get("records"))
 
     assert re.search(f"{mixed.id} skipped → search, mail delivered → stream ", shown)
+    own_page = words(await client.get(f"record?id={mixed.id}"))
+    assert f"{mixed.id} skipped → search, mail delivered → stream " in own_page
+    assert "Send after all for search" in own_page
     assert re.search(f"{scheduled.id} scheduled → search, mail, stream ", shown)
     assert f"{unrouted.id} unrouted " in shown
     assert re.search(f"{erased.id} delivered → search, mail, stream erased ", shown)

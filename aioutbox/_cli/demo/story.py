@@ -28,7 +28,7 @@ class Story:
         self._screen = screen
         self._error = "It does not answer"
         self._narrating = True
-        # The screen tells what the log would.
+        # The screen reports the same events, so the log stays silent.
         silent = logging.Logger("aioutbox.demo", logging.CRITICAL)
         self.outbox = Outbox(
             destination,
@@ -87,7 +87,7 @@ class Story:
         """Trade until cancelled, with enough trouble to give the dashboard something to show."""
         self._narrating = False
         self._destination.stop_keeping()
-        # An outage that meets a single tenant would pass for that tenant's own trouble.
+        # With one tenant, the dashboard would show the outage as only that tenant's trouble.
         self._shop.tenant = None
         async with self._trading():
             while True:

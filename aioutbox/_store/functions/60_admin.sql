@@ -4,7 +4,7 @@ LANGUAGE sql IMMUTABLE
 RETURN CASE WHEN state IS NULL THEN 'done' WHEN state = 'failed' THEN 'failed'
             WHEN claim = ANY (live) THEN 'progress' ELSE 'pending' END;
 
--- NULL means all, and the records that have none.
+-- With NULL, every subscription, and also the id under which unrouted records wait.
 CREATE OR REPLACE FUNCTION subscriptions_meant(sub integer) RETURNS integer[] LANGUAGE sql STABLE
 RETURN CASE WHEN sub IS NULL THEN subscription_ids() ELSE ARRAY[sub] END;
 
@@ -81,7 +81,7 @@ BEGIN
               WHERE n.seq IS NOT NULL AND n.id NOT IN (SELECT id FROM known)) k
         ORDER BY k.id, k.subscription, k.outcome IS NOT NULL, k.at DESC NULLS LAST
     )
-    -- An end with no subscription, or with one that is gone, counts only if there is nothing else.
+    -- An ending for a removed subscription, or for none, is shown only if the record has no other.
     SELECT s.id, s.subscription, s.seq, s.outcome, s.at, s.reason
     FROM (SELECT *, bool_or(current) OVER (PARTITION BY id) AS any_current FROM latest) s
     WHERE s.current OR NOT s.any_current;
@@ -101,9 +101,9 @@ CREATE OR REPLACE FUNCTION may_replay(erased boolean, expires_at timestamptz, in
 RETURNS boolean LANGUAGE sql STABLE
 RETURN NOT erased AND (in_bulk AND expires_at <= now()) IS NOT TRUE;
 
--- Put done deliveries at their keys' tails, in their original order. Their log rows are locked.
--- With no subscription named, only those of records that are done for all. Returns the record's
--- id for each delivery. A bulk replay, which has `outcomes`, waits for deliver_at.
+-- Queue done deliveries again, in their original order and after their keys' other rows. The caller
+-- has locked their log rows. If `sub` is NULL, a record must be done for all its subscriptions.
+-- A bulk replay has `outcomes`, and respects deliver_at. Returns the record's id for each delivery.
 CREATE OR REPLACE FUNCTION replay(ids uuid[], sub integer, outcomes outcome[]) RETURNS uuid[]
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -151,8 +151,8 @@ BEGIN
     RETURN replayed;
 END $$;
 
--- Apply 'requeue', 'skip' or 'fail' to the records' deliveries, and count those changed. Each of
--- `expected`, `sub`, `outcomes` and `error` that is given leaves out those that have another.
+-- Apply 'requeue', 'skip' or 'fail' to the records' deliveries, and count those changed. A delivery
+-- must have the `expected` status, `sub`, one of `outcomes` and the `error`, where these are given.
 -- Deliveries under a live lease are left alone.
 CREATE OR REPLACE FUNCTION set_status(
     verb text, ids uuid[], expected text, sub integer = NULL, outcomes outcome[] = NULL,
@@ -165,7 +165,8 @@ DECLARE
     changed uuid[];
 BEGIN
     PERFORM require_read_committed(), keep_pruning_away();
-    -- An open cancel may hold one record and want another. This must give way, and not that.
+    -- An application's open cancel can deadlock with this change. Time out before PostgreSQL looks
+    -- for deadlocks, so that the application's transaction is never the one to be aborted.
     SET LOCAL lock_timeout = '500ms';
     -- The lock keeps a second replay away from these records.
     PERFORM FROM log l WHERE l.id = ANY (ids) ORDER BY l.id FOR UPDATE;
@@ -176,7 +177,7 @@ BEGIN
             SELECT ctid FROM queue
             WHERE subscription = w.subscription AND seq BETWEEN w.seq AND w.seq AND id = w.id
             ORDER BY seq FOR UPDATE) q);
-    -- Only now, or a claim that held one of them a moment ago would be missed.
+    -- Read the claims after taking the locks, or we could miss a claim that has just committed.
     live := ARRAY(SELECT c.token FROM live_claims() c);
     locked := ARRAY(
         SELECT q.ctid FROM queue q, status_of(q.state, q.claim, live) status
@@ -200,7 +201,7 @@ BEGIN
         )
         SELECT array_agg(u.id) INTO changed FROM updated u;
     WHEN 'requeue' THEN
-        -- A rest that has ended tells relays to probe a flow that is down, without their usual wait.
+        -- Store a rest that is already over. That makes relays probe a flow that is down at once.
         INSERT INTO rest (subscription, topic, tenant, until, turn)
         SELECT f.*, now(), next_seq() FROM (
             SELECT DISTINCT t.subscription, t.topic, t.tenant FROM log l, trouble t
@@ -221,7 +222,7 @@ BEGIN
         )
         SELECT array_agg(u.id) INTO changed FROM updated u;
         IF coalesce(expected, 'done') = 'done' AND error IS NULL THEN
-            -- Only its id, with no filter, sends a cancelled record.
+            -- A cancelled record is sent only if it is named by its id, with no filter.
             IF num_nonnulls(expected, sub, outcomes) > 0 THEN
                 ids := ARRAY(SELECT unnest(ids) EXCEPT SELECT * FROM cancelled_among(ids));
             END IF;

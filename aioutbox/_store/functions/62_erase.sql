@@ -1,6 +1,6 @@
--- Erase a batch of records, without waiting for any. A delivery under a live lease stays, and so
--- does its record's content: given back, it would be published empty. Returns, as JSON, how many
--- were erased and the ids that remain.
+-- Erase a batch of records, without waiting for any lock. A record that a relay holds keeps its
+-- content, because it would be published empty if the relay handed it back. Returns, as JSON, how
+-- many were erased and the ids that remain.
 CREATE OR REPLACE FUNCTION erase(wanted uuid[]) RETURNS text LANGUAGE plpgsql AS $$
 DECLARE
     locked uuid[];
@@ -14,7 +14,8 @@ DECLARE
     erased_count integer;
 BEGIN
     PERFORM require_read_committed(), keep_pruning_away();
-    -- After a crash a relay holds rows whose claims are lost, until its next heartbeat.
+    -- A crash of PostgreSQL can lose claims while their relays still hold the rows. So erase nothing
+    -- until every relay has sent a heartbeat since the restart.
     IF EXISTS (SELECT FROM relay r WHERE r.expires_at > clock_timestamp()
                                      AND r.boot IS DISTINCT FROM (SELECT * FROM incarnation())) THEN
         RETURN json_build_object('erased', 0, 'remaining', wanted);
@@ -35,7 +36,7 @@ BEGIN
             WHERE subscription = r.subscription AND seq BETWEEN r.seq AND r.seq
             ORDER BY seq FOR UPDATE SKIP LOCKED) q
         WHERE (r.id IN (SELECT unnest(locked || absent))) IS TRUE);
-    -- Only now, or a claim that held one of them a moment ago would be missed.
+    -- Read the claims after taking the locks, or we could miss a claim that has just committed.
     live := ARRAY(SELECT c.token FROM live_claims() c);
     -- "+ 0", or the planner would walk an index to avoid a sort.
     PERFORM remove(q.subscription + 0, array_agg(q.seq), array_agg(q.claim), 'erased', 0),
@@ -46,7 +47,7 @@ BEGIN
     finished := ARRAY(SELECT unnest(locked || absent) EXCEPT SELECT r.id FROM rows_at(subs, its_seqs) r);
     remaining := ARRAY(SELECT unnest(wanted) EXCEPT SELECT unnest(finished));
 
-    -- Records that share an entry, or a flow, share the text of its error, and so all lose it.
+    -- An error may quote the payload. Other records of the same entry or flow lose that text too.
     UPDATE done d SET reason = NULL, failures = NULL, code = NULL
     WHERE d.block = ANY (ARRAY(SELECT DISTINCT block_of(s) FROM unnest(its_seqs) s))
       AND num_nonnulls(d.reason, d.failures, d.code) > 0

@@ -1,6 +1,6 @@
 -- Finding records for operators. Nothing here or in the next files writes, so SELECT is enough.
--- Few filters have an index, which every write would pay for. Each call reads a bounded stretch,
--- and says where the next one starts. A filter is a Selection as JSON.
+-- Few filters have an index, because each index slows every write. So each call reads a bounded
+-- stretch of records, and says where the next call starts. A filter is a Selection as JSON.
 
 CREATE OR REPLACE FUNCTION error_shape(error text) RETURNS text LANGUAGE sql IMMUTABLE
 RETURN regexp_replace(
@@ -16,7 +16,8 @@ LANGUAGE sql STABLE RETURN left(encode(sha256(convert_to(value, 'UTF8')), 'hex')
 CREATE OR REPLACE FUNCTION error_code(error text) RETURNS text
 LANGUAGE sql STABLE RETURN short_hash(error_shape(error));
 
--- A family also differs in numbers of four to six digits, unless the text calls them a code.
+-- A wider group: errors that also differ in numbers of four to six digits share a family code,
+-- unless the text calls the number an error, errno, code or status.
 CREATE OR REPLACE FUNCTION family_code(error text) RETURNS text LANGUAGE sql STABLE
 RETURN short_hash('~' || regexp_replace(
     regexp_replace(error_shape(error), '(\m(?:error|errno|code|status)\W{1,4})(?=[0-9])',
@@ -62,7 +63,7 @@ BEGIN ATOMIC
     ORDER BY q.turn;
 END;
 
--- The seqs of all rows that can match, if an index gives them and they are at most `most`.
+-- The seqs of all rows that can match, or NULL if no index finds them or there are over `most`.
 CREATE OR REPLACE FUNCTION few_candidates(filter jsonb, subs integer[], most integer)
 RETURNS bigint[] LANGUAGE plpgsql STABLE AS $$
 DECLARE
@@ -214,8 +215,8 @@ DECLARE
     places integer[];
     last integer;
 BEGIN
-    -- The stretch's last row is always given, as the place to go on from. The range on the hash
-    -- leaves its index as the only one that has the order.
+    -- The stretch's last row is returned even if it does not match, because the next call starts
+    -- there. With BETWEEN in place of =, only the hash's index can give the order, so it is used.
     EXECUTE format($search$
         SELECT array_agg(id), array_agg(created_at), array_agg(seq), array_agg(fits),
                count(*) = $7 OR bool_or(is_last) FROM (
@@ -299,8 +300,9 @@ BEGIN
                WHERE coalesce(q.subscription = sub, true)))));
 END $$;
 
--- Whether a record has exactly this key, tenant or topic. Topics have no index in the log, so for
--- them only undelivered and recent records count. With `most_names`, some other names too. As JSON.
+-- Whether a record has exactly this key, tenant or topic, as JSON. The log has no index on topics, so
+-- only undelivered and recent records count for a topic. For an unknown name, this also returns up
+-- to `most_names` names that are in use, from which the caller can suggest a spelling.
 CREATE OR REPLACE FUNCTION look_up_name(field text, name text, most_names integer) RETURNS json
 LANGUAGE plpgsql STABLE AS $$
 DECLARE

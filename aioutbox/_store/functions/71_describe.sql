@@ -1,4 +1,5 @@
--- NULL for the records that no subscription takes. Before there is any, they await the default one.
+-- A subscription's name, or NULL for the records that no subscription takes. Until the first
+-- subscription is stored, records count as waiting for the default one.
 CREATE OR REPLACE FUNCTION name_of(sub integer) RETURNS text LANGUAGE sql STABLE
 RETURN coalesce((SELECT s.name FROM subscription s WHERE s.id = sub),
                 (SELECT r.name FROM removed_subscription r WHERE r.id = sub),
@@ -7,14 +8,14 @@ RETURN coalesce((SELECT s.name FROM subscription s WHERE s.id = sub),
 CREATE OR REPLACE FUNCTION any_is_named() RETURNS boolean LANGUAGE sql STABLE
 RETURN EXISTS (SELECT FROM subscription s WHERE s.name <> 'default');
 
--- Its unrouted records are about to go to a subscription that has come to match them.
+-- Whether a subscription has newly taken this topic, and is about to get its unrouted records.
 CREATE OR REPLACE FUNCTION is_being_taken(its_topic text, sub integer = NULL) RETURNS boolean
 LANGUAGE sql STABLE
 RETURN EXISTS (SELECT FROM backfill b
                WHERE b.began_at IS NOT NULL AND b.subscription = coalesce(sub, b.subscription)
                  AND its_topic ~ (SELECT * FROM takes(b.subscription)));
 
--- Every change of patterns opens a backfill, but only one with records to give concerns an operator.
+-- Every change of patterns opens a backfill. Operators hear of it only if it has records to give.
 CREATE OR REPLACE FUNCTION is_filling(sub integer) RETURNS boolean LANGUAGE sql STABLE
 RETURN EXISTS (
     SELECT FROM backfill b WHERE b.subscription = sub AND b.began_at IS NOT NULL AND (
@@ -23,8 +24,8 @@ RETURN EXISTS (
                         topics_in((SELECT * FROM unrouted()), state) topic
             WHERE is_being_taken(topic, sub))));
 
--- When a flow was last delivered, if that was among the latest batches. The first record of each
--- stands for it, and the very latest batches are read in full.
+-- When each flow last delivered a record, as far as a bounded read can tell. For each subscription,
+-- this reads the first record of the latest 1,000 batches, and the latest 1,000 records.
 CREATE OR REPLACE FUNCTION lately_delivered()
 RETURNS TABLE (subscription integer, topic text, tenant text, at timestamptz) LANGUAGE sql STABLE
 BEGIN ATOMIC
@@ -39,8 +40,8 @@ BEGIN ATOMIC
     GROUP BY 1, 2, 3;
 END;
 
--- The flows that stand still, by what live relays report. One relay's word is not enough, for it
--- may only have lost its own link: all must agree, or a record must keep failing.
+-- The flows that running relays report as troubled. One relay may only have lost its own
+-- connection, so a report counts only if all relays agree, or a record has failed twice.
 CREATE OR REPLACE FUNCTION reported_flows()
 RETURNS TABLE (
     subscription integer, topic text, tenant text, kind text, since timestamptz, error text
@@ -48,7 +49,7 @@ RETURNS TABLE (
 BEGIN ATOMIC
     SELECT f.subscription, f.topic, f.tenant, f.kind, f.since, f.error FROM (
         SELECT t.subscription, t.topic, t.tenant, min(t.since) AS since, count(*) AS reports,
-               -- In the order of the alphabet, which is also that of their weight.
+               -- min() picks the worst kind, since down < failing < throttled < unrouted.
                min(t.kind COLLATE "C") AS kind,
                (array_agg(t.error ORDER BY t.kind COLLATE "C", t.since))[1] AS error
         FROM trouble t
@@ -61,8 +62,10 @@ BEGIN ATOMIC
            LIMIT 1);
 END;
 
--- A relay's reports end with it, and the next relay may not retry a record for a minute. So the
--- attempts stored in the `retrying` rows date each trouble, and stand in for the report meanwhile.
+-- The flows in trouble, by the relays' reports and by the attempts stored in the `retrying` rows.
+-- A relay's reports are deleted when it stops, and the next relay may not retry a record for a
+-- minute. So a flow also counts as failing if a record failed before the running relays started
+-- (`is_inherited`), and the flow has delivered nothing since. The attempts also give the start time.
 CREATE OR REPLACE FUNCTION troubled_flows(retrying tid[])
 RETURNS TABLE (
     subscription integer, topic text, tenant text, kind text, since timestamptz, error text
@@ -74,12 +77,12 @@ BEGIN ATOMIC
     ), failing AS (
         SELECT subscription, topic, tenant, q.first_failed_at, q.failed_at, q.last_error,
                q.first_failed_at < coalesce(w.started_at, 'infinity') AS is_inherited,
-               -- A relay makes its report when a flow fails again after more than a second.
-               (q.attempts > 1 OR q.timeouts > 0) AND ((q.failures -> -2 ->> 'at')::timestamptz
-                   > w.started_at + interval '2 seconds') IS NOT TRUE AS awaits_report
+               -- Once the record has failed twice under these relays, they have had time to report.
+               ((q.failures -> -2 ->> 'at')::timestamptz > w.started_at + interval '2 seconds')
+                   IS NOT TRUE AS awaits_report
         FROM (SELECT * FROM queue WHERE ctid = ANY (retrying) OFFSET 0) q
         LEFT JOIN watching w USING (subscription)
-        -- A map and not a join, which stale statistics would turn into a nested loop.
+        -- This looks up a JSON map, because stale statistics would turn a join into a nested loop.
         WHERE q.first_failed_at > coalesce((
             (SELECT jsonb_object_agg((d.subscription, d.topic, d.tenant)::text, d.at)
              FROM lately_delivered() d) ->> (subscription, topic, tenant)::text
@@ -172,7 +175,7 @@ BEGIN
         ORDER BY (e.entry ->> 'at')::timestamptz, e.place));
 END $$;
 
--- What decides when each undelivered part of a record goes out, as JSON.
+-- The record, and what each of its undelivered deliveries waits for, as JSON.
 -- NULL if there is no such record.
 CREATE OR REPLACE FUNCTION record_situation(record_id uuid, most_ahead integer) RETURNS json
 LANGUAGE plpgsql STABLE AS $$

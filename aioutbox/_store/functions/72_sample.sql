@@ -1,7 +1,8 @@
--- The backlog at a bounded cost. Rows that tell most are counted, and a sample stands for the rest.
+-- Reading a large backlog at a bounded cost. We count the rows that matter most, and estimate the
+-- rest from a sample.
 
--- The rows that a sample could miss: the oldest, the failed and retrying ones while they are few,
--- and the first of each topic and of each flow in trouble.
+-- The rows that must be counted, because a sample could miss them. They are the oldest rows, the
+-- failed and retrying rows, the first rows of each topic and troubled flow, and the rows in progress.
 CREATE OR REPLACE FUNCTION telling_rows(subs integer[]) RETURNS tid[]
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
@@ -32,7 +33,8 @@ BEGIN
          WHERE c.subscription = ANY (subs) LIMIT 2000));
 END $$;
 
--- How to read the queue: the rows `counted`, and one page out of each `stride` (none if 0).
+-- Decide how to read the queue: the rows `counted`, and one page out of every `stride` pages. A
+-- stride of 0 means that `counted` holds every row.
 CREATE OR REPLACE FUNCTION plan_sample(
     subs integer[], exact boolean, OUT counted tid[], OUT pages bigint, OUT stride integer
 ) LANGUAGE plpgsql STABLE AS $$
@@ -52,8 +54,8 @@ BEGIN
     END IF;
 END $$;
 
--- Each row stands for `weight` rows. A backlog lies in long stretches, so a page out of each run is
--- far more accurate than as many pages drawn at random.
+-- Each row stands for `weight` rows. A topic's backlog fills neighbouring pages, so evenly spread
+-- pages give a far better estimate than pages drawn at random.
 CREATE OR REPLACE FUNCTION sample(counted tid[], pages bigint, stride integer)
 RETURNS TABLE (
     subscription integer, topic text, tenant text, state delivery_state, claim bigint,
@@ -67,7 +69,7 @@ BEGIN ATOMIC
     UNION ALL
     SELECT q.subscription, q.topic, q.tenant, q.state, q.claim, q.key_hash, q.attempts, q.ready_at,
            q.failed_at, q.tid, stride
-    -- A hash picks the page, so that a still backlog shows a still figure.
+    -- A hash picks the page, so that the estimate changes only when the backlog does.
     FROM (SELECT run + abs(hashint8(run) % stride) AS page
           FROM generate_series(0, pages, nullif(stride, 0)) run) p,
     LATERAL (SELECT ctid AS tid, * FROM queue

@@ -1,21 +1,23 @@
--- A blocked key's first row, and how many wait behind it, as JSON. A short line is counted, because
--- a sample would miss it.
+-- A blocked key's first row, and how many wait behind it, as JSON. Up to 200 rows are counted
+-- exactly, because the sample's `estimate` would miss so few.
 CREATE OR REPLACE FUNCTION describe_blocked_key(sub integer, key bigint, estimate bigint)
 RETURNS json LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    line integer := (SELECT count(*) FROM (
+    its_rows integer := (SELECT count(*) FROM (
         SELECT FROM queue q WHERE q.key_hash = key AND q.subscription = sub
         ORDER BY q.state, q.seq LIMIT 200) l);
 BEGIN
     RETURN (
         SELECT json_build_object(
             'subscription', name_of(sub), 'blocker', describe_records(ARRAY[q.id]) -> 0,
-            'waiting', CASE WHEN line < 200 THEN line - 1 ELSE greatest(estimate, 199) END,
+            'waiting', CASE WHEN its_rows < 200 THEN its_rows - 1 ELSE greatest(estimate, 199) END,
             'paused', EXISTS (SELECT FROM pauses_of(sub, q.topic, q.tenant)))
         FROM first_of_key(sub, key, 0) first, rows_at(ARRAY[sub], ARRAY[first]) q);
 END $$;
 
--- The backlog and what holds it up, by subscription, topic and tenant, as JSON.
+-- The backlog and what holds it up, by subscription, topic and tenant, as JSON. It takes four steps:
+-- `seen` counts the queue, `troubles` finds the flows that stand still, `outages` decides which
+-- tenants' troubles are one outage, and `flows` and `totals` join and add up the results.
 CREATE OR REPLACE FUNCTION health(
     sub integer, exact boolean, most_topics integer, most_others integer
 ) RETURNS json LANGUAGE plpgsql STABLE AS $$
@@ -44,7 +46,7 @@ BEGIN
                    min(q.ready_at) FILTER (
                        WHERE q.state NOT IN ('behind', 'failed')
                          AND q.ready_at <= now()) AS oldest_free,
-                   -- A tenant's record that is being retried is that tenant's own trouble.
+                   -- A retry of a tenant's record counts as late only in an outage.
                    min(q.ready_at) FILTER (
                        WHERE q.state NOT IN ('behind', 'failed') AND q.ready_at <= now()
                          AND (q.tenant = '' OR q.attempts = 0)) AS oldest_unexcused,
@@ -64,10 +66,10 @@ BEGIN
                        AND EXISTS (SELECT FROM pauses_of(t.subscription, t.topic, t.tenant)))
         ), delivered AS MATERIALIZED (
             SELECT * FROM lately_delivered()
-        ), stricken AS (
-            -- The tenants that ran into trouble since the last delivery, in that order. They are
-            -- ranked for each topic, and with the scope '' for the whole subscription, since each
-            -- tenant may have topics of its own.
+        ), ranked_tenants AS (
+            -- Rank the tenants whose trouble began after the last delivery, earliest first. We rank
+            -- them within each topic, and again within the whole subscription (the scope ''),
+            -- because each tenant may have topics of its own.
             SELECT t.*, dense_rank() OVER (PARTITION BY subscription, scope ORDER BY began, tenant)
             FROM (SELECT f.*, scope,
                          min(f.since) OVER (PARTITION BY subscription, scope, tenant) AS began,
@@ -80,12 +82,12 @@ BEGIN
                        unnest(ARRAY[f.topic, '']) scope) t
             WHERE t.began > coalesce(t.delivered_at, '-infinity')
         ), outages AS MATERIALIZED (
-            -- One tenant's trouble is its own, and with the second it is an outage. The first
-            -- tenant is part of that only if it has the same error.
+            -- An outage begins when a second tenant is in trouble. The first tenant may have been
+            -- dead for its own reason, so it joins the outage only if it has the same error.
             SELECT subscription, topic, tenant FROM (
                 SELECT *, min(error_shape(error)) FILTER (WHERE dense_rank = 2)
                               OVER (PARTITION BY subscription, scope) AS cause
-                FROM stricken) s
+                FROM ranked_tenants) s
             WHERE dense_rank > 1 OR error_shape(error) = cause
         ), flows AS MATERIALIZED (
             SELECT f.*, f.kind IS NOT NULL AND (
@@ -110,7 +112,7 @@ BEGIN
                                since, error, NULL
                         FROM troubles
                         UNION ALL
-                        -- A topic that is paused is shown though nothing waits.
+                        -- A paused topic is shown even if no record waits.
                         (SELECT s.id, p.topic, '', 0, 0, 0, 0, NULL, NULL, NULL, NULL, NULL, NULL,
                                 NULL
                          FROM pause p, (SELECT id, pattern FROM subscription UNION ALL
@@ -171,7 +173,7 @@ BEGIN
                 SELECT json_build_object(
                     'subscription', name_of(b.subscription), 'since', b.began_at,
                     'has_relay', EXISTS (SELECT FROM relay r WHERE r.expires_at > now()),
-                    -- While a pass is under way, these are not yet what it waits for.
+                    -- A backfill waits for open transactions only between its passes.
                     'writers', CASE WHEN b.next IS NULL THEN b.waits_for END,
                     'locked', coalesce(cardinality(b.locked), 0))
                 FROM backfill b WHERE b.subscription = ANY (subs) AND is_filling(b.subscription)),
@@ -190,7 +192,8 @@ BEGIN
                 GROUP BY f.subscription, f.topic, f.whole_topic
                 ORDER BY f.whole_topic DESC, min(f.kind), sum(f.pending) DESC, f.topic
                 LIMIT most_topics),
-            -- Records that keep failing, for longer than a relay takes to report a whole flow.
+            -- Records that keep failing while their flow delivers others. They show only after
+            -- two seconds, by when a relay would have reported a flow that fails as a whole.
             'retrying', ARRAY(
                 SELECT json_build_object(
                     'subscription', name_of(subscription), 'topic', topic, 'count', count(*),

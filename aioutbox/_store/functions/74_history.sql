@@ -6,8 +6,8 @@ RETURN ARRAY(
       AND (its_tenant IS NULL OR q.tenant = its_tenant)
     ORDER BY q.tenant, q.turn LIMIT most);
 
--- Failed deliveries grouped by error, as JSON. Beyond `reach` of them, each topic gets an equal
--- share of it, and that is spread over its rows.
+-- Failed deliveries grouped by error, as JSON. We read the errors of about `reach` rows at most. If
+-- more have failed, each topic gets an equal share of `reach`, spread evenly over its rows.
 CREATE OR REPLACE FUNCTION failure_groups(filter text, reach integer, most_groups integer)
 RETURNS json LANGUAGE plpgsql STABLE AS $$
 DECLARE
@@ -25,7 +25,7 @@ BEGIN
             SELECT t.*, failed_rows(t.sub, t.topic, its_tenant, (SELECT rows FROM share)) AS tids
             FROM topics t
         ), longest AS MATERIALIZED (
-            -- What the topics that have more than their share may each read.
+            -- How many rows we count for each topic that has more than its share.
             SELECT 20 * reach / greatest(count(*), 1) AS rows FROM heads
             WHERE cardinality(tids) = (SELECT rows FROM share)
         ), lines AS MATERIALIZED (
@@ -50,7 +50,7 @@ BEGIN
             SELECT *, error_code(a.last_error) AS code, family_code(a.last_error) AS family
             FROM alike a
         ), grouped AS (
-            -- A provider has a few error numbers. Many different ones are ids.
+            -- A provider has only a few error numbers. If a family has more than ten, they are ids.
             SELECT c.*, CASE WHEN max(c.variant) OVER (PARTITION BY c.family) > 10
                              THEN c.family ELSE c.code END AS chosen
             FROM (SELECT *, dense_rank() OVER (PARTITION BY family ORDER BY code) AS variant

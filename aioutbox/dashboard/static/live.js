@@ -25,8 +25,8 @@ function follow(state) {
   return () => buttons().find((other) => other.href === button.href);
 }
 
-// No part ever holds still, as it might hide an incident. Instead the page scrolls, so that a
-// button stays under the pointer when rows appear above it.
+// New rows can push a button away from the pointer. Freezing that part of the page could hide an
+// incident, so we update everything and then scroll the button back under the pointer.
 function update(page) {
   const [aimedAt, focused] = [follow(":hover"), follow(":focus")];
   const top = aimedAt()?.getBoundingClientRect().top;
@@ -43,7 +43,7 @@ function update(page) {
   }
 }
 
-// With no heading, the page is current again.
+// Marks the page as out of date, or as current again if the heading is empty.
 function report(heading, cause) {
   document.body.classList.toggle("stale", Boolean(heading));
   indicator.textContent = heading ? "Out of date" : "Live";
@@ -60,11 +60,11 @@ async function refresh() {
     signal: AbortSignal.timeout(PATIENCE_MS),
   });
   const page = new DOMParser().parseFromString(await response.text(), "text/html");
-  const problem = page.querySelector("#problem");
+  const error = page.querySelector("#error");
   if (awaitsRecovery && response.status < 500) {
     location.reload();
-  } else if (problem) {
-    report(problem.querySelector("h1").textContent, problem.querySelector("p").textContent);
+  } else if (error) {
+    report(error.querySelector("h1").textContent, error.querySelector("p").textContent);
   } else if (response.ok && page.querySelector("[data-live]")) {
     report("", "");
     update(page);
@@ -90,7 +90,7 @@ if (isLive || awaitsRecovery) setTimeout(keepFresh, REFRESH_MS);
 const patient = document.querySelector("#patient");
 if (patient) addEventListener("load", () => setTimeout(() => location.replace(patient.href)));
 
-// The outcome of an action is news once: a reload or a copied link must not repeat it.
+// A reload or a copied link must not show the result of a change again.
 const address = new URL(location.href);
 if (address.searchParams.has("did") || address.searchParams.has("patient")) {
   for (const name of ["did", "changed", "deliveries", "patient"]) address.searchParams.delete(name);
