@@ -1,4 +1,4 @@
-"""The manual's handlers, its recipes for tests, and the example shop."""
+"""The manual's handlers, and its recipes for tests."""
 
 import os
 import subprocess
@@ -10,7 +10,7 @@ from sqlalchemy.ext.asyncio import async_sessionmaker, create_async_engine
 
 from aioutbox import Record
 from aioutbox.testing import advance
-from tests.writing.pages import ROOT, code_block, load
+from tests.writing.pages import code_block, load
 
 PAGE = "docs/handlers.md"
 UNDER_FREEZEGUN = """
@@ -73,7 +73,3 @@ def test_the_recipe_for_tomorrow_passes_with_and_without_freezegun(tmp_path):
     (tmp_path / "test_plain.py").write_text(test)
     (tmp_path / "test_frozen.py").write_text(test + frozen)
     assert "2 passed" in run_pytest(tmp_path, "-p", "aioutbox.testing.fixtures")
-
-
-def test_the_shops_own_tests_pass():
-    assert "2 passed" in run_pytest(ROOT / "docs/examples")

@@ -7,9 +7,14 @@ from types import SimpleNamespace
 ROOT = Path(__file__).parents[2]
 
 
-def code_blocks(page, language):
+def all_blocks(page):
+    """Each block's language and text, in the page's order."""
     text = (ROOT / page).read_text("utf-8")
-    return re.findall(rf"^```{language}\n(.*?)^```$", text, flags=re.MULTILINE | re.DOTALL)
+    return re.findall(r"^```(\w+)\n(.*?)^```$", text, flags=re.MULTILINE | re.DOTALL)
+
+
+def code_blocks(page, language):
+    return [code for its_language, code in all_blocks(page) if its_language == language]
 
 
 def code_block(page, containing, language="python"):

@@ -6,11 +6,12 @@ import sys
 from types import SimpleNamespace
 from uuid import uuid4
 
+import psycopg
 import pytest
 from sqlalchemy import orm
 
 from tests.writing.drivers import open_driver
-from tests.writing.pages import ROOT, code_blocks, load
+from tests.writing.pages import ROOT, code_block, code_blocks, load
 
 USER_CODE = """
 from datetime import timedelta
@@ -85,6 +86,17 @@ async def test_the_sqlalchemy_and_django_examples(conn, outbox_dsn, monkeypatch)
     ]
 
 
+async def test_the_psycopg_and_repeated_id_examples(conn, outbox_dsn):
+    await conn.execute("CREATE TABLE orders (id integer, shipped boolean)")
+    with psycopg.connect(outbox_dsn, autocommit=True) as blocking:
+        load("docs/writing.md", "def ship").ship(blocking, 7)
+    refund = load("docs/writing.md", "def refund").refund
+    async with conn.transaction():
+        wrote = [await refund(conn, tenant, "1001", 7) for tenant in ("acme", "acme", "zeta")]
+    assert wrote == [True, False, True]
+    assert (await written(conn))[0] == ("orders.shipped", "order-7", {"id": 7})
+
+
 async def test_the_inbox_example(conn):
     await conn.execute("CREATE TABLE invoices (order_id integer)")
     handle, record_id = load("docs/inbox.md", "def handle").handle, str(uuid4())
@@ -94,14 +106,16 @@ async def test_the_inbox_example(conn):
 
 
 @pytest.mark.parametrize("mode", ["auto", "strict"])
-def test_the_fixtures_example_passes_in_a_users_project(tmp_path, mode):
-    code = code_blocks("docs/testing.md", "python")[0]
-    if mode == "strict":
-        code += "import pytest\npytestmark = pytest.mark.asyncio\n"
-    (tmp_path / "test_orders.py").write_text(code)
+def test_the_fixtures_examples_pass_in_a_users_project(tmp_path, mode):
+    files = {"conftest": "pytest_plugins", "test_paying": "test_paying", "test_orders": "wait_for"}
+    for name, containing in files.items():
+        code = code_block("docs/testing.md", containing)
+        if mode == "auto":
+            code = code.replace("@pytest.mark.asyncio\n", "")
+        (tmp_path / f"{name}.py").write_text(code)
     command = [sys.executable, "-m", "pytest", "-q", f"--asyncio-mode={mode}"]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert "1 passed" in result.stdout, result.stdout
+    assert "2 passed" in result.stdout, result.stdout
     assert result.returncode == 0
 
 

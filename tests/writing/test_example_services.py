@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import json
 import os
 import signal
 import subprocess
@@ -15,7 +14,7 @@ import pytest
 
 from aioutbox import Admin, Status
 from tests.support.servers import NatsServer, free_port
-from tests.writing.pages import ROOT, code_blocks
+from tests.writing.pages import ROOT, code_block, code_blocks
 
 EXAMPLES = ROOT / "docs/examples"
 
@@ -64,14 +63,24 @@ def spawn(outbox_dsn, nats_url, http):
     env |= {"PORT": port, "UVICORN_PORT": port, "PYTHONDONTWRITEBYTECODE": "1"}
     processes = []
 
-    def spawn(*arguments, cwd=EXAMPLES):
+    def spawn(*arguments, cwd=EXAMPLES, **options):
         command = [sys.executable, *arguments]
-        processes.append(subprocess.Popen(command, cwd=cwd, env=env, start_new_session=True))
+        processes.append(
+            subprocess.Popen(command, cwd=cwd, env=env, start_new_session=True, **options)
+        )
         return processes[-1]
 
     yield spawn
     for process in processes:
         kill(process)
+
+
+@pytest.fixture
+async def billing(spawn, jetstream, outbox_pool):
+    """The tutorial's consumer."""
+    await outbox_pool.execute("CREATE TABLE invoices (order_id integer NOT NULL)")
+    spawn("-c", code_block("docs/tutorial.md", "# billing.py"))
+    await until(lambda: jetstream.consumer_info("orders", "billing"))
 
 
 async def consumer_is_done(jetstream, pool):
@@ -82,12 +91,10 @@ async def consumer_is_done(jetstream, pool):
 
 
 async def test_a_killed_service_yields_one_invoice_for_each_order(
-    spawn, http, jetstream, outbox_pool
+    spawn, billing, http, jetstream, outbox_pool
 ):
     service_command = "-m uvicorn fastapi_service:app --workers 2 --log-level warning".split()  # noqa: SIM905
-    spawn("consumer.py")
     service = spawn(*service_command)
-    await until(lambda: jetstream.consumer_info("orders", "billing"))
     await until(lambda: http.get("/health"))
     confirmed = []
 
@@ -136,10 +143,10 @@ async def test_a_killed_service_yields_one_invoice_for_each_order(
     assert (await jetstream.stream_info("orders")).state.messages >= len(orders) + replayed
 
 
-async def test_the_aiohttp_service_publishes_and_stops_cleanly(spawn, http, jetstream, outbox_pool):
-    spawn("consumer.py")
+async def test_the_aiohttp_service_publishes_and_stops_cleanly(
+    spawn, billing, http, jetstream, outbox_pool
+):
     service = spawn("aiohttp_service.py")
-    await until(lambda: jetstream.consumer_info("orders", "billing"))
     assert (await until(lambda: http.get("/health"))).status_code == 200
     assert (await http.post("/orders", json={})).status_code == 400
     order = (await http.post("/orders", json={"item": "book"})).json()
@@ -163,13 +170,12 @@ async def test_a_service_stays_ready_when_its_relay_stops(spawn, http, outbox_po
     assert (await http.post("/orders", json={"item": "book"})).status_code == 201
 
 
-async def test_the_readmes_service_publishes_an_order(spawn, http, jetstream, tmp_path):
+async def test_the_readmes_service_handles_an_order(spawn, http, tmp_path):
     (tmp_path / "readme.py").write_text(code_blocks("README.md", "python")[0])
-    await jetstream.add_stream(name="orders", subjects=["orders.>"])
-    service = spawn("-m", "uvicorn", "readme:app", cwd=tmp_path)
+    with (output := tmp_path / "output").open("w") as stdout:
+        service = spawn("-u", "-m", "uvicorn", "readme:app", cwd=tmp_path, stdout=stdout)
     await until(lambda: http.get("/openapi.json"))
-    order_id = (await http.post("/orders", params={"item": "book"})).raise_for_status().json()
-    message = await until(lambda: jetstream.get_last_msg("orders", "orders.created"))
-    assert json.loads(message.data) == {"id": order_id, "item": "book"}
+    (await http.post("/orders", params={"item": "book"})).raise_for_status()
+    await until(lambda: asyncio.sleep(0, "Confirming order 1: book" in output.read_text()))
     service.send_signal(signal.SIGINT)
     assert await asyncio.to_thread(service.wait, 30) == 0
