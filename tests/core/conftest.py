@@ -4,6 +4,7 @@ import psycopg
 import pytest
 
 from aioutbox import migration_sql
+from tests.core.waits import Waits
 
 
 @pytest.fixture(scope="session")
@@ -23,3 +24,8 @@ def outbox_dsn(outbox_postgres, migrated_template):
     conn.execute(f"CREATE DATABASE {name} TEMPLATE {template}")
     yield f"{outbox_postgres.dsn.rpartition('/')[0]}/{name}"
     conn.execute(f"DROP DATABASE {name} WITH (FORCE)")
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    return Waits(monkeypatch)

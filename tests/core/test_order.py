@@ -141,16 +141,17 @@ async def test_large_followers_in_other_flows_do_not_crowd_out_their_keys_first_
     assert [call.topic for call in app.broker.calls] == list(sizes)
 
 
-async def test_a_late_commit_for_a_slow_key_is_not_parked_and_unparked_in_a_loop(app, proxy):
+async def test_a_late_commit_for_a_slow_key_is_not_parked_and_unparked_in_a_loop(app, proxy, waits):
     release = hold(app, 0)
     await app.start(database=proxy.reroute(app.dsn), **PATIENT)
     async with app.pool.acquire() as conn, conn.transaction():
         await Writer().write(conn, Record("t", "late", key="t-0"))
         await app.write(*numbered(2, keys=1))
         await app.broker.called(1)
-        await asyncio.sleep(0.5)
+        await waits.long_ones(1)
+    await waits.long_ones(2)
     before = proxy.statements
-    await asyncio.sleep(1)
-    assert proxy.statements - before < 50
+    await waits.long_ones(3)
+    assert proxy.statements - before <= 4 * 3
     release.set()
     await app.events.delivered(3)

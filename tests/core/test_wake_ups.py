@@ -159,18 +159,19 @@ async def test_wake_ups_outlast_a_restore_under_a_running_relay(app, outbox_post
         await app.events.asleep()
 
 
-async def test_a_due_record_under_an_open_cancel_is_polled_for_slowly(app, proxy):
+async def test_a_due_record_under_an_open_cancel_is_polled_for_slowly(app, proxy, waits):
     await app.start(database=proxy.reroute(app.dsn), iteration_rate=600)
     async with app.pool.acquire() as conn:
         (record,) = await app.write(Record("t", 1, deliver_at=timedelta(seconds=1)))
         await conn.execute("BEGIN")
         assert await Writer().cancel(conn, record.id)
-        await asyncio.sleep(1.2)
+        await app.eventually("SELECT due < now() FROM aioutbox.queue")
+        await waits.long_ones(2)
         before = proxy.statements
-        await asyncio.sleep(1)
+        await waits.long_ones(5)
         statements = proxy.statements - before
         await conn.execute("ROLLBACK")
-    assert statements < 30
+    assert statements <= 3 * 5
     await app.events.delivered(1, within=10)
 
 
