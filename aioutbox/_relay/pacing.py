@@ -16,8 +16,8 @@ from aioutbox.events import Idle
 # The least time between rounds that find little. It gathers a stream of commits into batches.
 _GAP = 0.007
 # Most of a small claim's cost is fixed. So if a relay keeps up with a heavy stream, it waits this
-# much for each row of its last claim, up to a limit. Below 1,500 rows a second, _GAP is the longer.
-_GAP_FOR_A_ROW = 0.00067
+# much for each row of its last claim, up to a limit. Below 2,000 rows a second, _GAP is the longer.
+_GAP_FOR_A_ROW = 0.0005
 _LONGEST_GAP = 0.025
 # A relay that must poll does so ever more slowly, down to these: with a listener, and without.
 _LONGEST_POLL = 0.1
@@ -108,10 +108,11 @@ class RelayPacing(Pacing):
         elif self._reporter.hooks and not waker.work.is_set():
             self._reporter.emit(Idle(is_asleep))
         until = min(until, now + next_time if next_time > 0 else inf, scheduler.next_rest_end(now))
-        await waker.work.wait_up_to(until - now)
         gathering = 0 if has_work else min(_GAP_FOR_A_ROW * len(answer.rows), _LONGEST_GAP)
-        if (too_soon := last.began + min(max(_GAP, gathering), self._tick) - monotonic()) > 0:
-            await asyncio.sleep(too_soon)
+        # The gap comes first. Under a steady load nothing is then left to wait for, which saves
+        # the process a second waking.
+        await asyncio.sleep(last.began + min(max(_GAP, gathering), self._tick) - now)
+        await waker.work.wait_up_to(until - monotonic())
 
 
 class DrainPacing(Pacing):

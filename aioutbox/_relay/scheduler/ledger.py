@@ -3,6 +3,7 @@
 import secrets
 from collections import Counter
 from dataclasses import dataclass, field
+from itertools import groupby
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ MEMORY_BYTES = 64 * 1024 * 1024
 _ROW_BYTES = 600
 _MOST_WITH_A_CLAIM = 100
 
+flow_name_of = attrgetter("topic", "tenant")
 _claim_of = attrgetter("claim")
 _size_of = attrgetter("size")
 
@@ -114,7 +116,7 @@ class Ledger:
 
     def _count_bytes(self, rows: list[Row], sign: int) -> None:
         self.bytes += sign * bytes_of(rows)
-        by_flow, oversize = self.bytes_by_flow, self.oversize
-        for row in rows:
-            if row is not oversize:
-                by_flow[row.topic, row.tenant] += sign * (row.size + _ROW_BYTES)
+        if self.oversize is not None:
+            rows = [row for row in rows if row is not self.oversize]
+        for name, run in groupby(rows, flow_name_of):
+            self.bytes_by_flow[name] += sign * bytes_of(list(run))

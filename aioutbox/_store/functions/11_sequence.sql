@@ -44,10 +44,8 @@ BEGIN ATOMIC
 END;
 
 CREATE OR REPLACE FUNCTION note_seen() RETURNS bigint LANGUAGE sql SECURITY DEFINER
-BEGIN ATOMIC
-    SELECT setval('seen_seq', drawn) FROM pg_sequence_last_value('queue_seq') drawn
-    WHERE drawn > coalesce(pg_sequence_last_value('seen_seq'), 0);
-END;
+RETURN setval('seen_seq', greatest(
+    pg_sequence_last_value('queue_seq'), pg_sequence_last_value('seen_seq')));
 
 -- The tables' owner, and not a superuser who happens to migrate.
 DO $$
