@@ -212,7 +212,10 @@ class Publisher:
             # Wake no more than this slice started, since the next slice will have no time for more.
             self.wake(max(1, min(started, self._scheduler.calls)))
         self._keep_watch()
-        self._after_slice()
+        # Each claim wakes a worker. If a slice that changed nothing woke the loop in turn, the
+        # relay would claim without pause for as long as its calls hang.
+        if started or self._scheduler.has_outcomes:
+            self._after_slice()
 
     def _cancel_stubborn_calls(self) -> None:
         """It takes two looks, because on a blocked event loop a call has had no chance to end."""

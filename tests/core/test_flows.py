@@ -173,16 +173,17 @@ async def test_a_relay_with_a_broken_link_stands_aside_and_says_why(app, script,
     assert outbox.health().reason is None
 
 
-async def test_writes_to_flows_that_have_no_room_do_not_make_the_relay_spin(app, proxy):
+async def test_writes_to_flows_that_have_no_room_do_not_make_the_relay_spin(app, proxy, waits):
     app.broker.script = hang
     await app.write(*(Record("t", n, tenant=str(n % 300)) for n in range(6000)))
     await app.start(database=proxy.reroute(app.dsn), publish_timeout=600)
-    await asyncio.sleep(1)
-    before = proxy.statements
-    await app.pool.execute(
-        "DO $$ DECLARE ends timestamptz := clock_timestamp() + '1 s'; BEGIN"
-        " WHILE clock_timestamp() < ends LOOP"
-        " PERFORM aioutbox.write('t', 'x', tenant => '1'); COMMIT;"
-        " END LOOP; END $$"
-    )
-    assert proxy.statements - before < 250
+    await waits.long_ones(1)
+    statements, begun = proxy.statements, waits.begun
+    async with asyncio.timeout(PATIENCE), app.pool.acquire() as conn:
+        while waits.begun < begun + 30:
+            await conn.execute(
+                "DO $$ BEGIN FOR i IN 1..200 LOOP"
+                " PERFORM aioutbox.write('t', 'x', tenant => '1'); COMMIT;"
+                " END LOOP; END $$"
+            )
+    assert proxy.statements - statements <= 1.5 * (waits.begun - begun)
