@@ -104,10 +104,11 @@ def _judge(facts: Situation, schema: str) -> Verdict:
     if record.status is Status.PROGRESS and facts.lease_until:
         holder = f"the relay {facts.holder}" if facts.holder else "a relay"
         earlier = f" It has failed {attempts}: {sentence(record.last_error)}" if attempts else ""
+        takeover = when(facts.lease_until, facts.now)
         return (
             Reason.LEASED,
-            f"is leased by {holder} until {when(facts.lease_until, facts.now)}.{earlier}",
-            "Wait. If that relay has died, another takes over when the lease ends.",
+            f"is in progress with {holder}.{earlier}",
+            f"Wait. If that relay has died, another takes over after {takeover}.",
         )
     if held_up := _held_up(facts, schema):
         return held_up
@@ -123,7 +124,7 @@ def _judge(facts: Situation, schema: str) -> Verdict:
     deaths = f" Relays have died {facts.deaths} times while they held it." * (facts.deaths > 1)
     return (
         Reason.WAITING,
-        f"is due and waits for a relay to claim it{ahead}.{deaths}",
+        f"is due and waits for a relay to fetch it{ahead}.{deaths}",
         f"Wait. If the backlog does not shrink, run {command(schema, 'doctor')}.",
     )
 
@@ -167,7 +168,7 @@ def _ended(facts: Situation, outcome: Outcome, schema: str) -> Verdict:
 
 
 def _held_up(facts: Situation, schema: str) -> Verdict | None:
-    """What keeps a pending record from being claimed, other than its own failures."""
+    """What holds up a pending record, other than its own failures."""
     record, flow = facts.record, facts.flow
     assert flow is not None
     if record.subscription is None and flow.filling:
@@ -202,7 +203,11 @@ def _held_up(facts: Situation, schema: str) -> Verdict | None:
     if flow.trouble is Reason.UNROUTED:
         summary = f"waits because no running relay has a route for its topic {record.topic!r}."
     else:
-        rest = f" and resting until {when(flow.rest_until, facts.now)}" if flow.rest_until else ""
+        rest = (
+            f" and not tried again until {when(flow.rest_until, facts.now)}"
+            if flow.rest_until
+            else ""
+        )
         summary = (
             f"waits for {spell_scope(record.topic, record.tenant, None)}, {flow.trouble} since "
             f"{when(flow.since, facts.now)}{rest}: {sentence(flow.error)}"

@@ -91,7 +91,9 @@ def _change_by_filters(target: Target, verb: Verb, filters: dict[str, Any], *, a
     if not matches:
         output.note(asyncio.run(_why_none(admin, filters)))
     elif ask:
-        output.confirm(_question(verb, matches, asyncio.run(preview(admin, matches))))
+        with output.progress("Counting deliveries"):
+            taken = asyncio.run(preview(admin, matches))
+        output.confirm(_question(verb, matches, taken))
     changed = _apply(admin, verb, [matches], {}, expected)
     _answer(target, verb, changed, _spell(changed.records, selection))
     if changed.records < expected:

@@ -120,13 +120,12 @@ def errors(
     now = asyncio.run(target.now())
     rows = [
         (
-            *(group.code, "about " * group.estimated + f"{group.count:,}"),
+            group.code,
+            f"about {group.count:,}" if group.estimated else group.count,
             *[", ".join(group.subscriptions)] * stats.named,
-            *(
-                ", ".join(group.topics),
-                ago(group.last_at, now) if group.last_at else None,
-                group.error,
-            ),
+            ", ".join(group.topics),
+            ago(group.last_at, now) if group.last_at else None,
+            group.error,
         )
         for group in groups
     ]
@@ -136,8 +135,7 @@ def errors(
     retried = [
         text(problem.summary, "red")
         for problem in stats.problems
-        if problem.error and problem.kind is not Reason.FAILED
-        if _concerns(problem, scope.get("topic"), scope.get("tenant"))
+        if problem.error and _concerns(problem, scope.get("topic"), scope.get("tenant"))
     ]
     if retried:
         retried[:0] = [text(""), text("These are retried, and need no requeue:")]

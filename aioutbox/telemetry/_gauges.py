@@ -18,12 +18,12 @@ class GaugeSpec(NamedTuple):
 _BY_TOPIC = ("subscription", "topic")
 GAUGES = {
     "pending_records": GaugeSpec("Records that wait to be published."),
-    "progress_records": GaugeSpec("Records under a relay's lease."),
+    "progress_records": GaugeSpec("Records that a relay holds."),
     "failed_records": GaugeSpec("Failed records, which wait for a requeue or a skip."),
     "oldest_pending_age_seconds": GaugeSpec("Age of the oldest pending record."),
     "topics_down": GaugeSpec("Topics that are down, and only probed."),
-    "lateness_seconds": GaugeSpec("The longest wait that is not excused.", ("subscription",)),
-    "topic_lateness_seconds": GaugeSpec("The topic's longest wait that is not excused.", _BY_TOPIC),
+    "lateness_seconds": GaugeSpec("The longest wait that counts as late.", ("subscription",)),
+    "topic_lateness_seconds": GaugeSpec("The topic's longest wait that is late.", _BY_TOPIC),
     "topic_pending_records": GaugeSpec("The topic's records that wait.", _BY_TOPIC),
     "topic_failed_records": GaugeSpec("The topic's failed records.", _BY_TOPIC),
     "topic_failing": GaugeSpec("1 while a fault stops the whole topic.", _BY_TOPIC),
@@ -33,7 +33,7 @@ GAUGES = {
 
 
 def subscription_label(name: str | None) -> str:
-    """Prometheus drops an empty label, so those who name no subscription never see one."""
+    """The default subscription gets an empty label, which Prometheus drops."""
     return "(none)" if name is None else "" if name == DEFAULT_SUBSCRIPTION else name
 
 

@@ -1,6 +1,6 @@
 """Prometheus histograms that take a batch of values at a time.
 
-A negative value counts as zero: clocks that disagree can give one, and a sum must never fall.
+Clocks that disagree can give a negative value. It counts as zero, because a sum must never fall.
 """
 
 import os
@@ -35,7 +35,7 @@ def batch_histogram(
 
 
 class _ByBucket(Collector):
-    """The client's `observe` costs a large share of a record's whole delivery. A sort does not."""
+    """Sorts each batch into its buckets, because the client's `observe` is slow for each value."""
 
     def __init__(
         self, name: str, text: str, label_names: Sequence[str], buckets: Sequence[float]

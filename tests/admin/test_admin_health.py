@@ -127,7 +127,7 @@ async def test_a_throttle_says_how_long_it_lasts(app):
 
     found = await poll(partial(app.admin.why, record.id), lambda w: w.reason is Reason.THROTTLED)
 
-    assert "resting until" in found.summary
+    assert "not tried again until" in found.summary
     assert "slow down" in found.summary
     assert kinds(await app.admin.stats()) == [(Reason.THROTTLED, False)]
 

@@ -9,11 +9,13 @@ from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
 from aioutbox import PermanentError, Record, RetryPolicy
+from aioutbox._admin.gauges import backlog_event
 from aioutbox.admin import Reason
 from aioutbox.brokers.nats import NatsBroker
 from aioutbox.brokers.redis import RedisBroker
 from aioutbox.brokers.webhook import WebhookBroker
 from aioutbox.events import Failed, Retrying
+from aioutbox.telemetry._gauges import readings
 from tests.support.harness import hang, numbered, poll, raising
 
 QUICK = RetryPolicy(delay=0.1, max_delay=0.3)
@@ -158,6 +160,7 @@ async def test_what_has_no_relay_is_not_ok(app):
     await app.write(Record("t", 0, tenant="acme"))
     stats = await app.admin.stats()
     assert conditions([*stats.subscriptions, *stats.topics, *stats.tenants]) == ["no relay"] * 3
+    assert readings(backlog_event(stats), str)["topic_failing", "search", "t"] == 1
 
 
 async def test_a_topic_whose_every_record_fails_is_not_ok(app):
