@@ -19,7 +19,7 @@ from aioutbox._handlers import Handlers
 from aioutbox._ids import record_id
 from aioutbox._inbox import Inbox, SyncInbox
 from aioutbox._outbox import DEFAULT_ITERATION_RATE, Outbox
-from aioutbox._public import claim_exports
+from aioutbox._public import adopt_exports
 from aioutbox._record import Record, Status
 from aioutbox._relay.service import Health
 from aioutbox._relay.settings import DEFAULT_PUBLISH_TIMEOUT
@@ -65,4 +65,4 @@ __all__ = [
     "record_id",
     "retry",
 ]
-claim_exports(__name__)
+adopt_exports(__name__)

@@ -113,22 +113,26 @@ class RoutingBroker(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class BrokerTraits:
+    """How to call one broker, and the limits that it declares. `Broker` describes them."""
+
     publish: Callable[..., Awaitable[object]]
     takes_record: bool
     max_concurrency: int | None = None
     publish_timeout: float | None = None
     max_per_tenant: int | None = None
-    """The most calls in flight for one tenant. Records with no tenant are exempt."""
     publish_many: Callable[..., Awaitable[object]] | None = None
     takes_records: bool = False
     max_batch: int = 1
     keeps_order: bool = False
 
+    async def publish_one(self, topic: str, payload: bytes, record: Delivery) -> None:
+        await self.publish(topic, payload, **({"record": record} if self.takes_record else {}))
+
 
 _DEFAULT_MAX_BATCH = 500
 
 
-# These fit the protocol by accident: their `publish` returns although nothing was stored.
+# These clients look like brokers, but their `publish` returns before anything is stored.
 _LOSSY_CLIENTS = {
     "redis.": "aioutbox.brokers.redis.RedisBroker",
     "valkey.": "aioutbox.brokers.redis.RedisBroker",
@@ -145,7 +149,7 @@ _TOPIC_NAME = re.compile(
 
 
 def _takes_message_first(broker: object, publish: Callable[..., object]) -> bool:
-    """An override that takes `*args` is judged by the method that it overrides."""
+    """If an override takes `*args`, look at the method that it overrides instead."""
     inherited = (vars(ancestor).get("publish") for ancestor in type(broker).__mro__)
     methods = [publish]
     methods += (MethodType(each, broker) for each in inherited if inspect.isfunction(each))
@@ -163,7 +167,7 @@ def _takes_message_first(broker: object, publish: Callable[..., object]) -> bool
 
 
 def _declared(broker: object, name: str) -> Any:
-    """An optional attribute, but not one that a mock makes up on request."""
+    """Read an optional attribute, but ignore one that a mock makes up on request."""
     return None if inspect.getattr_static(broker, name, None) is None else getattr(broker, name)
 
 
@@ -222,7 +226,7 @@ def is_async_function(function: Any) -> bool:
 
 
 def _check_method(owner: str, name: str, method: Any, optional: str, expected: str) -> bool:
-    """Returns whether it has the optional parameter."""
+    """Raise if the method cannot be called. Return whether it has the parameter `optional`."""
     if not is_async_function(method):
         raise ConfigurationError(f"{owner}.{name} is not an async function. {expected}")
     signature = inspect.signature(method)
@@ -235,7 +239,7 @@ def _check_method(owner: str, name: str, method: Any, optional: str, expected: s
 
 
 def _overrides_publish(broker: object) -> bool:
-    """Whether `publish` was replaced and `publish_many` was not, which would bypass it."""
+    """Whether a subclass replaced only `publish`. Calling `publish_many` would bypass it."""
     for level in (getattr(broker, "__dict__", {}), *map(vars, type(broker).__mro__)):
         if "publish_many" in level or "publish" in level:
             return "publish_many" not in level
@@ -247,15 +251,15 @@ class BrokerFinder:
 
     def __init__(self, broker: Broker | RoutingBroker) -> None:
         self._root = broker
-        # Each broker is kept, so that its id stays its own.
+        # We keep each broker alive, or Python could give its `id()` to another object.
         self._known: dict[int, tuple[object, BrokerTraits]] = {}
-        self._unrouted = BrokerTraits(self._route_and_publish, takes_record=True)
+        self._without_route = BrokerTraits(self._route_and_publish, takes_record=True)
 
     def __call__(self, topic: str) -> BrokerTraits:
         try:
             return self._traits_for(topic)
         except Exception:
-            return self._unrouted
+            return self._without_route
 
     def _traits_for(self, topic: str) -> BrokerTraits:
         broker = self._root.broker_for(topic) if is_router(self._root) else self._root
@@ -264,6 +268,8 @@ class BrokerFinder:
         return self._known[id(broker)][1]
 
     async def _route_and_publish(self, topic: str, payload: bytes, *, record: Delivery) -> None:
-        """Raises what the router raises, for as long as it does."""
-        traits = self._traits_for(topic)
-        await traits.publish(topic, payload, **({"record": record} if traits.takes_record else {}))
+        """Stands in for the broker of a topic that the router could not route.
+
+        It asks the router again, so that the router's error becomes the error of the attempt.
+        """
+        await self._traits_for(topic).publish_one(topic, payload, record)

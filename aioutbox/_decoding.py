@@ -61,7 +61,7 @@ def _through_pydantic(kind: Any) -> Decoder:
     schema = cache(lambda: repr(adapter.core_schema))
 
     def name_of(step: int | str) -> str:
-        # A path also holds the keys of mappings, which are data. Show only what the code declares.
+        # An error's path may hold a mapping's keys, which are payload. Show only declared fields.
         return str(step) if isinstance(step, int) or repr(step) in schema() else "*"
 
     def decode(payload: bytes) -> object:

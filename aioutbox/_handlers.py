@@ -103,9 +103,10 @@ class Handlers:
 
 
 def context_for_handlers(hooks: Iterable[object]) -> Context:
-    """An otherwise empty context, in which handlers run inside the hooks that wrap them.
+    """Return the context in which a relay runs. It holds only the hooks that wrap handlers.
 
-    That reaches a `Handlers` behind a `Router` too, and one that several outboxes share.
+    The hooks cannot be stored on `Handlers`, which may be behind a `Router`, or shared by several
+    outboxes with different hooks.
     """
     context = Context()
     if wrappers := tuple(hook for hook in hooks if isinstance(hook, HandlerWrapper)):
@@ -117,7 +118,7 @@ def context_for_handlers(hooks: Iterable[object]) -> Context:
 class _Handler:
     function: Callable[..., Awaitable[object]]
     name: str
-    """With the file and line of its definition."""
+    """The function's name, file and line."""
     decode: Decoder
     takes_record: bool
     takes_topic: bool
@@ -131,7 +132,7 @@ class _Handler:
         except Misfit as misfit:
             why = str(misfit)
         except asyncio.CancelledError as cancellation:
-            # The relay adds this to its own words, if the cause was its timeout.
+            # If the cause was the relay's timeout, the relay adds this note to its error.
             cancellation.add_note(
                 "The handler was cancelled. If it needs longer, raise Handlers(timeout=)."
             )
@@ -211,7 +212,7 @@ def _as_written(function: Any) -> Any:
 
 
 def _annotation_of(parameter: inspect.Parameter, written: Any, name: str) -> Any:
-    """Only this annotation is resolved, since others may name what only a type checker imports."""
+    """Resolve only this annotation. The others may use names from under `TYPE_CHECKING`."""
     if parameter.annotation is parameter.empty:
         return Any
     alone = types.SimpleNamespace(__annotations__={"payload": parameter.annotation})

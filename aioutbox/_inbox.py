@@ -19,7 +19,7 @@ from aioutbox._store.sql import template
 DEFAULT_RETENTION = timedelta(days=30)
 _MAX_CONSUMER_BYTES = 255
 _MAX_ID_BYTES = 255
-# Pruning outpaces accepting, so the table also shrinks after a burst.
+# Accepts prune more ids than they add, so the table also shrinks after a burst.
 _ACCEPTS_PER_PRUNE = 100
 _IDS_PER_PRUNE = 500
 

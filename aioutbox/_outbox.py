@@ -187,8 +187,7 @@ class Outbox:
         await self.stop()
 
     async def prepare(self) -> None:
-        """Check or migrate the schema and store the subscription's options, without running a
-        relay.
+        """Check or migrate the schema, and store the subscription. This runs no relay.
 
         Call it as a deploy's first step, so that no writer starts before its subscriptions exist.
         """
@@ -339,6 +338,7 @@ class Outbox:
         return Relay(settings, self._database, reporter, pruner, drain=self._wait_for_running_relay)
 
     async def _wait_for_running_relay(self, last_seq: int, since: float) -> bool:
+        """A drain calls this, since the running relay may be publishing records that are due."""
         running = self._service.relay if self._service else None
         return running is not None and await running.finish_current_claims(last_seq, since)
 

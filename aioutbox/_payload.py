@@ -52,7 +52,7 @@ def _to_json(payload: object) -> str:
     try:
         return _encode(payload)
     except TypeError:
-        # The encoder has no hook for keys. Rebuilding is slower, so plain payloads are spared it.
+        # The encoder has no hook for keys, such as UUIDs. Rebuilding is slow, so we try it second.
         return _encode(_rebuilt(payload))
 
 
@@ -117,7 +117,7 @@ def _adapter(kind: Any) -> Any:
 
 
 def _dumped(model: object, dump: Callable[..., object]) -> object:
-    """pydantic's JSON, unless that hides a value: NaN turns into null, a secret into its mask."""
+    """pydantic's JSON. We refuse it if it turned NaN into null, or a secret into its mask."""
     try:
         original = dump(warnings=False)
     except TypeError:  # In Python mode it cannot dump a set of models, which is good JSON.

@@ -14,7 +14,7 @@ _ROUTER = "aioutbox.brokers._router"
 
 
 def place_of(error: BaseException) -> str:
-    """As in " (shop/mail.py, line 7)", or "" if it never met the application's code."""
+    """Return text such as " (shop/mail.py, line 7)", or "" if no frame is the application's."""
     frames = [
         (str(frame.f_globals.get("__name__")), frame.f_code.co_filename, line)
         for frame, line in islice(walk_tb(first_leaf(error).__traceback__), _MOST_FRAMES)
@@ -27,8 +27,8 @@ def place_of(error: BaseException) -> str:
         and not file.startswith("<")
     ]
     own = [(file, line) for _, file, line in foreign if "-packages" not in file]
-    # An application may be installed beside its libraries. Then it is the package that we called,
-    # unless an adapter made the call, to its client library.
+    # The application may itself be installed in site-packages. Then we take the first package that
+    # we called for the application. That does not hold for an adapter, which calls its client.
     if not own and not any(name.startswith(_ADAPTERS) and name != _ROUTER for name, *_ in frames):
         own = [(file, line) for package, file, line in foreign if package == foreign[0][0]]
     return printable(" ({}, line {})".format(*own[-1])) if own else ""

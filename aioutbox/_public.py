@@ -4,7 +4,7 @@ import inspect
 import sys
 
 
-def claim_exports(module_name: str) -> None:
+def adopt_exports(module_name: str) -> None:
     """Tracebacks, `repr` and `help` would otherwise lead users to private modules."""
     module = sys.modules[module_name]
     for name in module.__all__:

@@ -105,8 +105,8 @@ class Record:
         if content_type is not None:
             check_text("content_type", content_type, MAX_CONTENT_TYPE_BYTES)
         if deliver_at is not None or expires_at is not None:
-            deliver_at = _without_text("deliver_at", deliver_at)
-            expires_at = _without_text("expires_at", expires_at)
+            deliver_at = _parse_if_text("deliver_at", deliver_at)
+            expires_at = _parse_if_text("expires_at", expires_at)
             _check_times(deliver_at, expires_at, key)
         data, implied_type = encode_payload(payload)
         if len(data) > MAX_PAYLOAD_BYTES:
@@ -170,24 +170,22 @@ def checked_headers(headers: object) -> dict[str, str]:
         raise InvalidRecordError(
             f"The headers are a {type(headers).__name__}. Pass a mapping of text to text."
         )
-    size = 0
     for name, value in headers.items():
         check_text("name of a header", name, MAX_HEADERS_BYTES)
         check_text(f"value of header {name!r:.60}", value, MAX_HEADERS_BYTES, allow_empty=True)
-        size += len(name.encode()) + len(value.encode())
-        if size > MAX_HEADERS_BYTES:
-            raise InvalidRecordError(
-                "The headers are over the limit of 64 KiB. Move the bulk into the payload."
-            )
+    if headers_size(headers) > MAX_HEADERS_BYTES:
+        raise InvalidRecordError(
+            "The headers are over the limit of 64 KiB. Move the bulk into the payload."
+        )
     return dict(headers)
 
 
-def _without_text(
+def _parse_if_text(
     name: str, when: datetime | timedelta | str | None
 ) -> datetime | timedelta | None:
     if not isinstance(when, str):
         return when
-    # Anything past the limit is refused afterwards, and must not overflow here.
+    # A huge duration would overflow `timedelta`. Capped like this, `_check_times` still refuses it.
     return timedelta(seconds=min(read_duration(name, when, InvalidRecordError), 2 * MAX_SECONDS))
 
 

@@ -18,7 +18,7 @@ _SEARCHED_BYTES = 64 * 1024
 
 
 class QuotesNoPayload:
-    """Marks an error whose text is ours. The names of a payload's fields may stay in it."""
+    """Marks an error whose text we wrote, and that `describe` must not search for the payload."""
 
 
 def printable(text: str) -> str:
@@ -48,7 +48,7 @@ def _without_payload(text: str, head: bytes) -> str:
                 pieces += [text[kept_from:start], "<payload>"]
             kept_from = start + width
     text = "".join(pieces) + text[kept_from:]
-    # Short values too, where an error spells the payload in its own way.
+    # An error may also quote a single short value, such as 'alice' or 4711, out of its context.
     return _QUOTED_VALUE.sub(lambda value: "<payload>" if value[0] in decoded else value[0], text)
 
 
@@ -62,7 +62,7 @@ def describe(error: BaseException, *payloads: bytes) -> str:
     text = without_credentials(text[: 8 * _MAX_LENGTH])[:_MAX_LENGTH]
     if isinstance(error, QuotesNoPayload):
         payloads = ()
-    # One search serves all that are long enough to be quoted in part.
+    # Long payloads are joined and searched in one pass. Each short one needs its own `width`.
     long = [payload[:_SEARCHED_BYTES] for payload in payloads if len(payload) > 4 * _QUOTE_LENGTH]
     short = {payload for payload in payloads if len(payload) <= 4 * _QUOTE_LENGTH}
     for head in (b"\0".join(long), *short):

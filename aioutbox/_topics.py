@@ -13,7 +13,8 @@ DEFAULT_SUBSCRIPTION = "default"
 _MOST_PATTERNS = 1000
 _LONGEST_PATTERN = 255
 
-# A run of stars, a set, or one character. A set's first "]" is a member, and an open one is text.
+# A run of stars, a set such as [a-z], or one character. As in `fnmatch`, a "]" that comes first in
+# a set is one of its members, and a "[" that is never closed is an ordinary character.
 _PART = re.compile(r"\*+|\[(!?+)(\]?+[^\]]*+)\]|.", re.DOTALL)
 _MEMBER = re.compile(r"(.)(?:-(.))?", re.DOTALL)
 
@@ -39,7 +40,10 @@ class TopicTable(Generic[T]):
 
 
 class _SequenceOfText(Protocol):
-    """A mapping has no `count`, and the `__contains__` of `str` takes only text."""
+    """Fits a list or tuple of text, but not a `str` or a mapping.
+
+    A mapping has no `count`, and the `__contains__` of `str` takes only text.
+    """
 
     def __iter__(self) -> Iterator[str]: ...
     def __contains__(self, value: object, /) -> bool: ...
@@ -64,8 +68,8 @@ def topic_patterns(value: object) -> tuple[str, ...]:
         raise ConfigurationError(
             "topics is a mapping, whose values would be ignored. Pass its keys, as list(mapping)."
         )
-    listed = isinstance(value, Iterable) and not isinstance(value, str | bytes)
-    patterns = tuple(value) if listed and isinstance(value, Iterable) else ()
+    is_text = isinstance(value, str | bytes)
+    patterns = tuple(value) if isinstance(value, Iterable) and not is_text else ()
     if not 0 < len(patterns) <= _MOST_PATTERNS:
         raise ConfigurationError(
             f"topics={value!r:.80} is not usable. Pass a list of 1 to {_MOST_PATTERNS} patterns, "
@@ -85,7 +89,7 @@ def topic_patterns(value: object) -> tuple[str, ...]:
 
 
 def for_postgresql(patterns: Iterable[str]) -> dict[str, str]:
-    """Each pattern's regular expression. As in `Router`, it also matches its own spelling."""
+    """Each pattern's regular expression. As in `TopicTable`, a pattern also matches itself."""
     expressions = {}
     for pattern in patterns:
         forms = {"".join(map(_translated, _PART.finditer(pattern)))}

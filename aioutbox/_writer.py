@@ -94,8 +94,9 @@ class Writer(_BaseWriter):
     async def cancel(self, conn: AsyncConnectionLike, id: UUID | str) -> bool:
         """Stop the record with this id from being published, once the transaction commits.
 
-        Return False, and change nothing, if the record may have been published, was erased, or is
-        unknown. A relay takes a due record within milliseconds, so this is for records that are
+        Return False, and change nothing, if the record is unknown, was erased, or may have been
+        published. That includes any record that a relay has fetched, even if its attempt failed. A
+        relay fetches a due record within milliseconds, so use this call for records that are
         scheduled, paused, or behind a failed record.
         """
         return bool(await run_async(conn, self._cancel, (parse_id(id).hex,)))

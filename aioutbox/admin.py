@@ -27,7 +27,7 @@ from aioutbox._admin.results import (
     Throughput,
 )
 from aioutbox._admin.subscriptions import SubscriptionInfo
-from aioutbox._public import claim_exports
+from aioutbox._public import adopt_exports
 
 __all__ = [
     "Admin",
@@ -54,4 +54,4 @@ __all__ = [
     "Throughput",
     "TopicStats",
 ]
-claim_exports(__name__)
+adopt_exports(__name__)

@@ -20,7 +20,7 @@ with needs_extra("sqlalchemy"):
 
 __all__ = ["Aggregate"]
 
-# In a session's `info` this names its journal; in an object's, its events that are not written yet.
+# Under this key, a session's `info` has its `_Journal`, and an object's has its unwritten events.
 _INFO_KEY = "aioutbox.events"
 _numbers = count()
 
@@ -69,7 +69,7 @@ class _Event:
     saved: Aggregate
     """The object that the session saves: the origin, or the copy that `merge` made of it."""
     owner: int | None = None
-    """The number of the journal that is to write it. It follows its object to another session."""
+    """The number of the journal that must write it. This changes if the object changes session."""
 
     def build(self) -> Record:
         return self.record if isinstance(self.record, Record) else self.record(self.saved)
@@ -93,7 +93,7 @@ class _Journal:
     events: list[_Event] = field(default_factory=list)
     written: int = 0
     savepoints: dict[SessionTransaction, tuple[int, int]] = field(default_factory=dict)
-    """How many events there were, and how many were written, when each began."""
+    """For each open savepoint, the length of `events` and the value of `written` at its start."""
     committed: SessionTransaction | None = None
 
     def _own(self, start: int, end: int | None = None) -> set[_Event]:
@@ -116,9 +116,11 @@ class _Journal:
                 each.release()
 
     def undo(self, length: int, written: int) -> None:
+        """Go back to a state in `savepoints`, after a rollback."""
         for each in self._own(length):
             origin = _state(each.origin)
-            # An object that still carries its unsaved change keeps its events for the next try.
+            # The rollback may leave an object outside the session with its change, as it does a
+            # new object. That object keeps its events, which are written when it is added again.
             never_flushed = each.is_held or each.saved is not each.origin
             if origin.transient or (origin.detached and never_flushed):
                 each.hold()
@@ -175,7 +177,8 @@ def _on_flush(session: Session, _context: object) -> None:
 
 @event.listens_for(Session, "before_commit")
 def _before_commit(session: Session) -> None:
-    # To expire, refresh or expunge an object takes away the session's reason to flush.
+    # An object that was expired, refreshed or expunged is no longer dirty, so the commit might not
+    # flush, and `_on_flush` would not write its events.
     if journal := session.info.get(_INFO_KEY):
         session.flush()
         journal.write(session)

@@ -39,7 +39,7 @@ _MOST_TOPICS = 200
 _MOST_OTHERS = 20
 _GROUPED_FAILURES = 10_000
 _MOST_GROUPS = 100
-# Records that one statement of a search looks at. It grows while matches are scarce.
+# How many records the first statement of a search looks at. Later statements look at more.
 _FIRST_REACH = 1000
 
 

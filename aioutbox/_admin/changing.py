@@ -56,8 +56,8 @@ class ChangeCalls(Calls):
 
         A failed record keeps its place in its key's order, and its attempts are reset. A scheduled
         record keeps its time. A done record is replayed: it goes to the end of its key's order with
-        the same id, and gets a new deadline from `give_up_after`. Records that a relay is
-        publishing are left alone, so pause their topic first to include them.
+        the same id, and gets a new deadline from `give_up_after`. Records that are in progress
+        are left alone, so pause their topic first to include them.
 
         A record that was left unsent on purpose should not go out by accident. So a skipped record
         is replayed only by its id, or if the filter `skipped` or `outcome` asks for it. A record
@@ -104,7 +104,7 @@ class ChangeCalls(Calls):
         """
         total = 0
         with self._connected():
-            # The cutoff stands still, or a busy relay would keep this going for ever.
+            # Fix the cutoff now. If it moved, a busy relay could keep this call going for ever.
             cutoff = await self._cutoff(retention)
             async for pruned in self._store.prune(cutoff):
                 total = report(total + pruned, on_progress)

@@ -63,7 +63,11 @@ class PauseCalls(Calls):
         return False
 
     async def has_seen(self, *, topic: str | None = None, tenant: str | None = None) -> bool:
-        """Say whether a waiting or recent record has the `topic`, and any record the `tenant`."""
+        """Say whether these names are in use, for example before you pause them.
+
+        A `topic` is in use if a waiting or recent record has it, and a `tenant` if any record has
+        it.
+        """
         Selection.of({"topic": topic, "tenant": tenant})
         with self._connected():
             given = {"topic": topic, "tenant": tenant}.items()

@@ -138,8 +138,11 @@ class RelayInfo:
     started_at: datetime
     seen_at: datetime
     wakeups: str
-    """Either "listening", or why it polls: "disabled", "small pool", "pooler", "two-phase" or
-    "connecting"."""
+    """It is "listening" if the relay hears of commits.
+
+    Otherwise it says why the relay polls: "disabled", "small pool", "pooler", "two-phase" or
+    "connecting".
+    """
     subscription: str | None
 
 

@@ -92,9 +92,7 @@ class SubscriptionCalls(Calls):
         return added
 
     async def unsubscribe(self, name: str) -> bool:
-        """Remove the subscription, and drop what it has not delivered. Return False if it is
-        unknown.
-        """
+        """Remove the subscription and its waiting deliveries. Return whether it existed."""
         subscription_name("name", name)
         with self._connected():
             removed: bool = await self._store.read("unsubscribe", name)

@@ -1,4 +1,4 @@
-"""What the adapters share: a lazy connection for each event loop, and a call's way through it.
+"""What the adapters share: they connect on first use, once for each event loop.
 
 The caller owns the timeout and ends a call by cancelling it. Nothing here queues or retries.
 """
@@ -17,7 +17,7 @@ from aioutbox._options import Duration, seconds
 
 Connection = TypeVar("Connection")
 Message = TypeVar("Message")
-Outcome: TypeAlias = Exception | None
+Result: TypeAlias = Exception | None
 
 DEFAULT_ACK_TIMEOUT = 10.0
 # Connecting and closing go on without a caller, so they need deadlines of their own.
@@ -25,7 +25,7 @@ CONNECT_TIMEOUT = 15.0
 CLOSE_TIMEOUT = 2.0
 
 
-def reason(error: BaseException) -> str:
+def error_text(error: BaseException) -> str:
     error = first_leaf(error)
     name, text = type(error).__name__, str(error)
     return text if name in text else f"{name}: {text}".removesuffix(": ")
@@ -40,13 +40,8 @@ def was_closed(broker: object) -> TransientError:
     return TransientError(f"{type(broker).__name__} was closed. Stop the outbox before its broker.")
 
 
-def held_back() -> TransientError:
-    """The outcome of a refused record's followers, where an adapter declares `keeps_order`."""
-    return TransientError("Not sent, because an earlier record of its key was refused.")
-
-
-def merged(unsent: Mapping[int, Exception], sent: Sequence[Outcome]) -> Sequence[Outcome]:
-    """A call's outcomes, from those of the unsent records by position and those of the rest."""
+def merged(unsent: Mapping[int, Exception], sent: Sequence[Result]) -> Sequence[Result]:
+    """Put the results of the sent records and the errors of the unsent ones in the call's order."""
     if not unsent:
         return sent
     rest = iter(sent)
@@ -54,7 +49,7 @@ def merged(unsent: Mapping[int, Exception], sent: Sequence[Outcome]) -> Sequence
 
 
 def cancellation_check() -> Callable[[], None]:
-    """Gives a function that raises if this task has been cancelled since.
+    """Return a function that raises if this task has been cancelled in the meantime.
 
     A client that uses `wait_for`, or catches `CancelledError`, can swallow the caller's timeout.
     """
@@ -70,7 +65,7 @@ def cancellation_check() -> Callable[[], None]:
 
 
 async def close_quietly(closing: Coroutine[Any, Any, object]) -> None:
-    """A broken client fails or hangs while it closes, and nothing more can be done for it."""
+    """Close a client, and give up if it is so broken that closing fails or hangs."""
     with contextlib.suppress(Exception):
         async with asyncio.timeout(CLOSE_TIMEOUT):
             await closing
@@ -79,7 +74,7 @@ async def close_quietly(closing: Coroutine[Any, Any, object]) -> None:
 @dataclass(slots=True)
 class _Link(Generic[Connection]):
     connection: Connection
-    # Each running call's scope. It has no deadline until the connection is closed under it.
+    # Each running call has a timeout with no deadline. Closing the connection makes them expire.
     calls: set[asyncio.Timeout] = field(default_factory=set)
     answered_calls: int = 0
 
@@ -94,10 +89,9 @@ class _LoopState(Generic[Connection]):
 
 
 class Adapter(ABC, Generic[Connection, Message]):
-    """A broker that is `_encode`, `_connect`, `_send` and `_disconnect`."""
+    """A subclass supplies `_encode`, `_connect`, `_send` and `_disconnect`."""
 
     _name: ClassVar[str]
-    keeps_order: bool = False
 
     def __init__(self, ack_timeout: Duration) -> None:
         self.publish_timeout = seconds("ack_timeout", ack_timeout)
@@ -116,8 +110,8 @@ class Adapter(ABC, Generic[Connection, Message]):
     @abstractmethod
     async def _send(
         self, connection: Connection, topic: str, messages: list[Message]
-    ) -> Sequence[Outcome]:
-        """One outcome for each message, of which there is at least one.
+    ) -> Sequence[Result]:
+        """One result for each message, of which there is at least one.
 
         An `OutboxError` reaches the caller as it is. Any other error is the connection's fault.
         """
@@ -130,7 +124,7 @@ class Adapter(ABC, Generic[Connection, Message]):
         return True
 
     def _on_failure(self, connection: Connection) -> None:
-        """A call broke, or was cancelled with no other call answered since it began."""
+        """Runs when a call raised, or timed out while the connection answered no other call."""
         self._drop(connection)
 
     async def __aenter__(self) -> Self:
@@ -161,39 +155,33 @@ class Adapter(ABC, Generic[Connection, Message]):
 
         The call has no timer. If you make it yourself, put `asyncio.timeout` around it.
         """
-        (outcome,) = await self.publish_many(topic, [payload], records=[record])
-        if outcome is not None:
-            raise outcome
+        (result,) = await self.publish_many(topic, [payload], records=[record])
+        if result is not None:
+            raise result
 
     async def publish_many(
         self, topic: str, payloads: Sequence[bytes], *, records: Sequence[Delivery]
-    ) -> Sequence[Outcome]:
+    ) -> Sequence[Result]:
         """Return None for each record that the broker acknowledged, and the error for any other.
 
         This raises if the call failed as a whole. Like `publish`, it has no timer.
         """
         messages: list[Message] = []
         unsent: dict[int, Exception] = {}
-        refused_keys: set[str | None] = set()
         for position, (payload, record) in enumerate(zip(payloads, records, strict=True)):
-            if refused_keys and record.key in refused_keys:
-                unsent[position] = held_back()
-                continue
             try:
                 messages.append(self._encode(topic, payload, record))
             except PermanentError as error:
                 unsent[position] = error
-                if self.keeps_order and record.key is not None:
-                    refused_keys.add(record.key)
         return merged(unsent, await self._call(topic, messages) if messages else [])
 
-    async def _call(self, topic: str, messages: list[Message]) -> Sequence[Outcome]:
+    async def _call(self, topic: str, messages: list[Message]) -> Sequence[Result]:
         link = await self._connected()
         scope, answered_before = asyncio.timeout(None), link.answered_calls
         try:
             async with scope:
                 link.calls.add(scope)
-                outcomes = await self._send(link.connection, topic, messages)
+                results = await self._send(link.connection, topic, messages)
         except OutboxError:
             raise
         except asyncio.CancelledError:
@@ -206,12 +194,12 @@ class Adapter(ABC, Generic[Connection, Message]):
             raise TransientError(
                 f"The connection to {self._name} closed before the acknowledgement."
                 if scope.expired()
-                else f"No acknowledgement from {self._name}: {reason(error)}"
+                else f"No acknowledgement from {self._name}: {error_text(error)}"
             ) from None
         finally:
             link.calls.discard(scope)
         link.answered_calls += 1
-        return outcomes
+        return results
 
     async def _connected(self) -> _Link[Connection]:
         state = self._state.get()
@@ -235,13 +223,13 @@ class Adapter(ABC, Generic[Connection, Message]):
         return opened
 
     async def _open(self) -> _Link[Connection] | str:
-        """Gives the reason for a failure, since no caller may be left to take an exception."""
+        """Returns a failure as text, because no caller may be left to catch an exception."""
         state = self._state.get()
         try:
             async with asyncio.timeout(CONNECT_TIMEOUT):
                 link = state.link = _Link(await self._connect())
         except Exception as error:
-            return reason(error)
+            return error_text(error)
         if state.closed:
             self._drop(link.connection)
         return link

@@ -35,7 +35,7 @@ class AddressGuard:
             ) from None
 
     def allows(self, host: str) -> bool:
-        """Anything but an address in its standard form is refused: systems read `127.1` too."""
+        """Only an address in standard form can pass, because the system also dials `127.1`."""
         try:
             address = ip_address(host)
         except ValueError:

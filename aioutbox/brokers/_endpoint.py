@@ -51,7 +51,7 @@ class Endpoint:
 
 
 class Target:
-    """A URL with its secret and headers, checked. `taken` names the headers that others add."""
+    """A checked URL, secret and headers. `taken` names the headers that the user's session adds."""
 
     def __init__(
         self,
@@ -74,7 +74,7 @@ class Target:
         self._reserved = _headers.reserved_names(*_CONTROL_HEADERS, *map(re.escape, names))
 
     def headers(self, topic: str, payload: bytes, record: Delivery) -> dict[str, str]:
-        """Those of one attempt. Raises `PermanentError` for one that HTTP cannot carry."""
+        """The headers of one attempt. Raises `PermanentError` if HTTP cannot carry one of them."""
         headers = _headers.user_headers(record.headers, self._reserved)
         headers["Content-Type"] = record.content_type
         for name, value in headers.items():
@@ -92,9 +92,10 @@ class Target:
 
 
 def _as_written(url: str) -> tuple[URL, bytes | None]:
-    """The URL without its login, and that login.
+    """Return the URL without its login, and that login.
 
-    A path or query may be signed, so only what no URL can hold is encoded, and none decoded.
+    A path or query may be signed, so we must not change its spelling. We encode only the characters
+    that no URL can hold, and decode nothing.
     """
     parts = split_url(url, "https", "http")
     with contextlib.suppress(ValueError):

@@ -23,7 +23,7 @@ def reserved_names(*patterns: str) -> re.Pattern[str]:
 
 
 def user_headers(headers: Mapping[str, str], reserved: re.Pattern[str]) -> dict[str, str]:
-    """A record's headers, with the reserved ones renamed: none is lost and none is obeyed."""
+    """A record's headers. A reserved name gets a prefix, so that it cannot steer the broker."""
     return {
         f"aioutbox-header-{name.lower()}" if reserved.fullmatch(name) else name: value
         for name, value in headers.items()

@@ -15,15 +15,15 @@ from aiohttp.connector import Connection
 from aioutbox.brokers._addresses import AddressGuard
 from aioutbox.brokers._http_status import Tap
 
-# Each address that stays silent holds a socket while the next is tried.
+# We try only a few addresses, because each silent one holds a socket while the next is tried.
 _ADDRESSES_PER_FAMILY = 2
 
 
-class Pool(aiohttp.TCPConnector):
-    """Holds at most `limit` connections. With a `guard`, the hosts are not trusted.
+class BoundedConnector(aiohttp.TCPConnector):
+    """Holds at most `limit` connections, and opens only those that the `guard` allows.
 
-    aiohttp's own limit leaves out idle connections, of which each host keeps some, and those that
-    it is closing, which wait for a server that may never read again.
+    aiohttp's own limit is not enough. It does not count the idle connections that it keeps for each
+    host, or those that it is closing, which can wait for ever on a server that no longer reads.
     """
 
     def __init__(self, limit: int, guard: AddressGuard | None) -> None:

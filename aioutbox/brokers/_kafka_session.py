@@ -16,7 +16,7 @@ import confluent_kafka
 from confluent_kafka import KafkaError, KafkaException, Producer, ThrottleEvent
 
 from aioutbox import PermanentError, ThrottledError, TransientError
-from aioutbox.brokers._adapter import Outcome, too_large
+from aioutbox.brokers._adapter import Result, too_large
 
 Headers: TypeAlias = dict[str, str | bytes | None]
 # Key, value and headers.
@@ -102,7 +102,7 @@ class Session:
             # Without this, closing would first deliver all that is queued.
             self._producer.purge()
 
-    async def publish(self, topic: str, messages: list[Message]) -> list[Outcome]:
+    async def publish(self, topic: str, messages: list[Message]) -> list[Result]:
         if self._is_new:
             self._is_new = False
             await asyncio.to_thread(self._hasten_start, topic)
@@ -123,9 +123,10 @@ class Session:
         return list(map(errors.get, range(len(messages))))
 
     def _hasten_start(self, topic: str) -> None:
-        """librdkafka asks for its producer id when metadata arrives, or else only twice a second.
+        """Make librdkafka ask for its producer id now, and not at its next try in half a second.
 
-        The first answer makes it leave the bootstrap server, so it takes a second one.
+        It asks whenever metadata arrives. The first answer only moves it off the bootstrap server,
+        so we request metadata twice.
         """
         with contextlib.suppress(KafkaException, RuntimeError):
             for _ in range(2):
@@ -145,7 +146,7 @@ class Session:
                 else:
                     sent.unreported += 1
             while sent.unreported:
-                # Polling makes an answer at most a tenth later, and costs little in an outage.
+                # Poll less often as the wait grows. That adds at most a tenth to the wait.
                 pause = (monotonic() - started) / 10
                 await asyncio.sleep(min(max(pause, _SHORTEST_PAUSE), _LONGEST_PAUSE))
                 self._poll()
@@ -201,7 +202,7 @@ class Session:
                 sent.errors[position] = self._refusal(sent.topic, partition, error)
 
     def _on_error(self, error: KafkaError) -> None:
-        # That all brokers are down follows the error that says why.
+        # "All brokers are down" comes after the error that gives the cause, and would hide it.
         if error.code() != KafkaError._ALL_BROKERS_DOWN:
             self._connection_error = monotonic(), error.str()
 

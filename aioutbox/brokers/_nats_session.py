@@ -20,16 +20,17 @@ from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 
 from aioutbox import PermanentError, ThrottledError, TransientError
-from aioutbox.brokers._adapter import Outcome, cancellation_check, too_large
+from aioutbox.brokers._adapter import Result, cancellation_check, too_large
 
 # The size as the server counts it, the headers and the payload.
 Message: TypeAlias = tuple[int, dict[str, str], bytes]
 
-# The application's client has no callback free for us, and a broken one may call none.
+# We poll the client's state. The application's own client has no callback free for us, and a
+# broken client may never call one.
 _CHECK_SECONDS = 0.05
 _TOO_LARGE_CODES = {10054, 10097}
 _TOO_MANY_REQUESTS = 429
-# Spares parsing the usual answer.
+# Matching the usual answer is faster than parsing its JSON.
 _PLAIN_ACK = re.compile(rb'\{"stream":"[^"]+", ?"seq":[1-9]\d*\}')
 # The client lowers the case of the server's complaints.
 _DENIED = re.compile(r'permissions violation for (publish|subscription) to "(.*?)"(?: |\Z)')
@@ -40,7 +41,7 @@ _OVERSIZED = "maximum payload violation"
 class _Call:
     subject: str
     messages: list[Message]
-    outcomes: list[Outcome]
+    results: list[Result]
     unanswered: int = 0
     answered: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -91,7 +92,7 @@ class Session:
                 self._hung_up_on = largest
             for reply, size in sizes.items():
                 if size == self._hung_up_on:
-                    self._settle(reply, _over_account_limit(size))
+                    self._finish(reply, _over_account_limit(size))
             self.end("NATS hung up on another record, which was too large.")
         elif denied := _DENIED.search(text):
             action, subject = denied.groups()
@@ -99,7 +100,7 @@ class Session:
                 why = "NATS does not permit this user to publish the subject."
                 for reply, (call, _) in list(self._waiting.items()):
                     if call.subject.lower() == subject:
-                        self._settle(reply, TransientError(why))
+                        self._finish(reply, TransientError(why))
             elif subject == f"{self._inbox}*".lower():
                 self.end(
                     "NATS does not permit this user to subscribe to its inbox, where JetStream "
@@ -109,24 +110,24 @@ class Session:
     def end(self, why: str = "The connection to NATS closed before the acknowledgement.") -> None:
         self._ended = self._ended or why
         for reply in list(self._waiting):
-            self._settle(reply, TransientError(self._ended))
+            self._finish(reply, TransientError(self._ended))
         # A client whose socket breaks with data unsent leaves the subscription's task running.
         if self._listener is not None:
             self._listener.cancel()
 
-    async def publish(self, subject: str, messages: list[Message]) -> list[Outcome]:
+    async def publish(self, subject: str, messages: list[Message]) -> list[Result]:
         call = _Call(subject, messages, [None] * len(messages))
         if self._refused_size == math.inf:
             await self._exchange(call, range(len(messages)))
-            return call.outcomes
-        # The limit is somewhere below a refused size. Sizes that are new go one by one, smallest
-        # first, so that the next hang-up comes after all that fit and settles all that do not.
+            return call.results
+        # We know only that the limit is below a refused size. So send the untried sizes one by one,
+        # smallest first. By the next hang-up, every record that fits has been stored.
         rounds: dict[int, list[int]] = defaultdict(list)
         for position, (size, _, _) in enumerate(messages):
             rounds[max(size, self._accepted_size)].append(position)
         for size in sorted(rounds):
             await self._exchange(call, rounds[size])
-        return call.outcomes
+        return call.results
 
     async def _exchange(self, call: _Call, positions: Iterable[int]) -> None:
         client, waiting, raise_if_cancelled = self.client, self._waiting, cancellation_check()
@@ -135,7 +136,7 @@ class Session:
             for position in positions:
                 size, headers, payload = call.messages[position]
                 if error := self._unsendable(size):
-                    call.outcomes[position] = error
+                    call.results[position] = error
                     continue
                 replies.append(reply := f"{self._inbox}{next(self._numbers)}")
                 waiting[reply] = call, position
@@ -169,11 +170,11 @@ class Session:
             if (size := call.messages[position][0]) > self._accepted_size:
                 self._accepted_size = size
             stored = _PLAIN_ACK.fullmatch(answer.data)
-            self._settle(answer.subject, None if stored else _outcome(call.subject, answer.data))
+            self._finish(answer.subject, None if stored else _result(call.subject, answer.data))
 
-    def _settle(self, reply: str, outcome: Outcome) -> None:
+    def _finish(self, reply: str, result: Result) -> None:
         call, position = self._waiting.pop(reply)
-        call.outcomes[position] = outcome
+        call.results[position] = result
         call.unanswered -= 1
         if not call.unanswered:
             call.answered.set()
@@ -186,7 +187,7 @@ def _over_account_limit(size: int) -> PermanentError:
     )
 
 
-def _outcome(subject: str, answer: bytes) -> Outcome:
+def _result(subject: str, answer: bytes) -> Result:
     with contextlib.suppress(ValueError, TypeError, KeyError, AttributeError):
         fields = json.loads(answer)
         if error := fields.get("error"):

@@ -28,7 +28,7 @@ class Answers:
     returned: set[object] = field(default_factory=set)
     """Message ids. A returned message is confirmed too."""
     complaint: str = ""
-    """Why the unanswered will stay so."""
+    """Why the channel closed, which left some messages unanswered."""
 
 
 class Connection:

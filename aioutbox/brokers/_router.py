@@ -45,8 +45,7 @@ class Router:
 
     async def publish(self, topic: str, payload: bytes, *, record: Delivery) -> None:
         """Send the record through the broker of its topic."""
-        traits = self._traits[id(self._match(topic))]
-        await traits.publish(topic, payload, **({"record": record} if traits.takes_record else {}))
+        await self._traits[id(self._match(topic))].publish_one(topic, payload, record)
 
     async def __aenter__(self) -> Self:
         async with AsyncExitStack() as stack:

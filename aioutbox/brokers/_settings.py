@@ -34,7 +34,10 @@ def split_url(url: object, *schemes: str) -> SplitResult:
 
 
 def _ends_login_late(parts: SplitResult) -> bool:
-    """A bare '/', '?' or '#' cuts a password short. Errors would name its pieces as the host."""
+    """Whether a password seems to hold a bare '/', '?' or '#'.
+
+    The parser would then take a piece of the password for the host, and errors would quote it.
+    """
     if _ANY_PATH.fullmatch(parts.scheme):
         return False
     is_virtual_host = parts.scheme.startswith("amqp") and "@" in parts.netloc

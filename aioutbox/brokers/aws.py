@@ -14,7 +14,7 @@ from aioutbox import ConfigurationError, Delivery, PermanentError, ThrottledErro
 from aioutbox._extras import needs_extra
 from aioutbox._options import Duration
 from aioutbox.brokers import _headers
-from aioutbox.brokers._adapter import DEFAULT_ACK_TIMEOUT, Adapter, Outcome, reason, too_large
+from aioutbox.brokers._adapter import DEFAULT_ACK_TIMEOUT, Adapter, Result, error_text, too_large
 from aioutbox.brokers._settings import check_options, refuse_options, split_url
 
 with needs_extra("aws"):
@@ -74,7 +74,7 @@ class _AwsBroker(Adapter[Any, _Message]):
                     "`async with session.create_client(...)` gives."
                 )
         check_options(Session.create_client, options)
-        # The relay does the retrying, on one schedule, and owns the one deadline.
+        # The relay retries and times out, so the client must do neither.
         config = AioConfig(
             connect_timeout=None,
             read_timeout=None,
@@ -118,13 +118,13 @@ class _AwsBroker(Adapter[Any, _Message]):
         await asyncio.to_thread(_load_models, session, service)
         return await session.create_client(service, **self._options).__aenter__()
 
-    async def _send(self, connection: Any, topic: str, messages: list[_Message]) -> list[Outcome]:
-        outcomes: list[Outcome] = []
+    async def _send(self, connection: Any, topic: str, messages: list[_Message]) -> list[Result]:
+        results: list[Result] = []
         for entries in _requests(messages, self.max_batch):
-            outcomes += await self._send_together(connection, entries)
-        return outcomes
+            results += await self._send_together(connection, entries)
+        return results
 
-    async def _send_together(self, client: Any, entries: list[dict[str, Any]]) -> list[Outcome]:
+    async def _send_together(self, client: Any, entries: list[dict[str, Any]]) -> list[Result]:
         """Raises nothing, so that the call's earlier requests stay acknowledged."""
         numbered = {str(n): {"Id": str(n), **entry} for n, entry in enumerate(entries)}
         try:
@@ -141,15 +141,15 @@ class _AwsBroker(Adapter[Any, _Message]):
         except Exception as error:
             if isinstance(error, NoCredentialsError):
                 self._stale = client
-            why = f"No acknowledgement from {self._name}: {reason(error)}"
+            why = f"No acknowledgement from {self._name}: {error_text(error)}"
             return [TransientError(why)] * len(entries)
-        outcomes: dict[str, Outcome] = {one["Id"]: None for one in answer.get("Successful", ())}
-        outcomes |= {one["Id"]: self._refusal(one) for one in answer.get("Failed", ())}
+        results: dict[str, Result] = {one["Id"]: None for one in answer.get("Successful", ())}
+        results |= {one["Id"]: self._refusal(one) for one in answer.get("Failed", ())}
         left_out = TransientError(f"{self._name} left the record out of its answer.")
-        return [outcomes.get(number, left_out) for number in numbered]
+        return [results.get(number, left_out) for number in numbered]
 
     def _is_usable(self, connection: Any) -> bool:
-        """A client reads a file of keys only once, so one whose keys were refused is replaced."""
+        """A client reads its keys only once, so we replace a client whose keys AWS refused."""
         return connection is not self._stale or connection is self._borrowed
 
     def _refusal(self, failure: dict[str, Any]) -> PermanentError | TransientError:
@@ -169,7 +169,7 @@ class _AwsBroker(Adapter[Any, _Message]):
         return ThrottledError(why) if _THROTTLED.search(str(code)) else TransientError(why)
 
     def _on_failure(self, connection: Any) -> None:
-        """Each request has a connection of its own, which the client replaces."""
+        """Keep the client. It replaces a broken HTTP connection by itself."""
 
     async def _disconnect(self, connection: Any) -> None:
         if self._borrowed is None:

@@ -1,5 +1,6 @@
 """Kafka. Acknowledged means that all in-sync replicas have the message."""
 
+import functools
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +9,7 @@ from aioutbox import Delivery, PermanentError
 from aioutbox._extras import needs_extra
 from aioutbox._options import Duration
 from aioutbox.brokers import _headers
-from aioutbox.brokers._adapter import DEFAULT_ACK_TIMEOUT, Adapter, Outcome
+from aioutbox.brokers._adapter import DEFAULT_ACK_TIMEOUT, Adapter, Result
 
 with needs_extra("kafka"):
     from aioutbox.brokers._kafka_options import read_options
@@ -23,6 +24,7 @@ Give the record a key and the payload `b""`. It is sent with a null value.
 """
 
 _TOPIC = re.compile(r"(?!\.\.?\Z)[A-Za-z0-9._-]{1,249}")
+_is_topic = functools.lru_cache(maxsize=1024)(_TOPIC.fullmatch)
 _RESERVED = _headers.reserved_names()
 
 
@@ -77,16 +79,11 @@ class KafkaBroker(Adapter[Session, Message]):
         super().__init__(ack_timeout)
         self._settings = read_options(url, options, self.publish_timeout)
 
-    async def publish_many(
-        self, topic: str, payloads: Sequence[bytes], *, records: Sequence[Delivery]
-    ) -> Sequence[Outcome]:
-        """Return None for each record that Kafka acknowledged, and the error for any other."""
-        if _TOPIC.fullmatch(topic):
-            return await super().publish_many(topic, payloads, records=records)
-        why = "The topic is not a Kafka topic's name. Use up to 249 of A-Z a-z 0-9 . _ -"
-        return [PermanentError(why) for _ in records]
-
     def _encode(self, topic: str, payload: bytes, record: Delivery) -> Message:
+        if not _is_topic(topic):
+            raise PermanentError(
+                "The topic is not a Kafka topic's name. Use up to 249 of A-Z a-z 0-9 . _ -"
+            )
         headers: Headers = {_headers.ID: str(record.id), _headers.CONTENT_TYPE: record.content_type}
         if record.tenant is not None:
             headers[_headers.TENANT] = record.tenant
@@ -108,7 +105,7 @@ class KafkaBroker(Adapter[Session, Message]):
 
     async def _send(
         self, connection: Session, topic: str, messages: list[Message]
-    ) -> Sequence[Outcome]:
+    ) -> Sequence[Result]:
         return await connection.publish(topic, messages)
 
     def _on_failure(self, connection: Session) -> None:

@@ -9,7 +9,7 @@ from aioutbox import ConfigurationError, Delivery, PermanentError
 from aioutbox._extras import needs_extra
 from aioutbox._options import Duration
 from aioutbox.brokers import _headers
-from aioutbox.brokers._adapter import DEFAULT_ACK_TIMEOUT, Adapter, Outcome, close_quietly
+from aioutbox.brokers._adapter import DEFAULT_ACK_TIMEOUT, Adapter, Result, close_quietly
 from aioutbox.brokers._settings import check_options, refuse_options, split_url
 
 with needs_extra("nats"):
@@ -126,7 +126,7 @@ class NatsBroker(Adapter[Session, Message]):
 
     async def _send(
         self, connection: Session, topic: str, messages: list[Message]
-    ) -> Sequence[Outcome]:
+    ) -> Sequence[Result]:
         return await connection.publish(topic, messages)
 
     async def _disconnect(self, connection: Session) -> None:

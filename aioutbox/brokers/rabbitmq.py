@@ -12,8 +12,9 @@ from urllib.parse import parse_qsl, unquote, urlencode
 from aioutbox import ConfigurationError, Delivery, PermanentError, ThrottledError, TransientError
 from aioutbox._extras import needs_extra
 from aioutbox._options import Duration
+from aioutbox._record import headers_size
 from aioutbox.brokers import _headers
-from aioutbox.brokers._adapter import DEFAULT_ACK_TIMEOUT, Adapter, Outcome, merged, too_large
+from aioutbox.brokers._adapter import DEFAULT_ACK_TIMEOUT, Adapter, Result, merged, too_large
 from aioutbox.brokers._settings import split_url
 
 with needs_extra("rabbitmq"):
@@ -30,8 +31,9 @@ _RESERVED = _headers.reserved_names(
 _PERSISTENT = 2
 _MAX_NAME_BYTES = 128
 _MAX_EXCHANGE_BYTES = 255
-# A header's cost on the wire beyond its name and value, and that of all our own properties.
+# What a header takes on the wire, beyond its name and value.
 _ENTRY_BYTES = 6
+# The most that the adapter's own properties and headers take.
 _MAX_OWN_BYTES = 1800
 _SIZE_LIMIT = re.compile(r"message size \d+ is larger than (?:configured )?max size (\d+)")
 _OWN_SETTINGS = ("exchange", "allow_unrouted")
@@ -103,13 +105,13 @@ class RabbitMQBroker(Adapter[Connection, tuple[Message, int]]):
         size = _MAX_OWN_BYTES
         if record.headers:
             headers = _headers.user_headers(record.headers, _RESERVED)
-            for name, value in headers.items():
+            for name in headers:
                 if len(name.encode()) > _MAX_NAME_BYTES:
                     raise PermanentError(
                         f"The header name {name!r:.60} is over AMQP's limit of "
                         f"{_MAX_NAME_BYTES} bytes. Shorten it."
                     )
-                size += len(name.encode()) + len(value.encode()) + _ENTRY_BYTES
+            size += headers_size(headers) + _ENTRY_BYTES * len(headers)
         if record.key is not None:
             headers[_headers.KEY] = record.key
         if record.tenant is not None:
@@ -131,7 +133,7 @@ class RabbitMQBroker(Adapter[Connection, tuple[Message, int]]):
 
     async def _send(
         self, connection: Connection, topic: str, messages: list[tuple[Message, int]]
-    ) -> Sequence[Outcome]:
+    ) -> Sequence[Result]:
         if connection.alarm is not None:
             raise ThrottledError(_blocked(connection.alarm))
         # Properties must fit one frame, or the server closes the connection.
@@ -144,24 +146,24 @@ class RabbitMQBroker(Adapter[Connection, tuple[Message, int]]):
         fitting = [message for message, size in messages if size <= frame_max]
         mandatory = not any(fnmatchcase(topic, pattern) for pattern in self._may_go_unheard)
         try:
-            # What was sent before an alarm is stored after it, so giving up early only repeats it.
+            # We keep waiting if an alarm begins. RabbitMQ stores these messages when it ends.
             answers = await connection.publish(self._exchange, topic, fitting, mandatory=mandatory)
         except asyncio.CancelledError as cancelled:
             if connection.alarm is not None:
                 cancelled.add_note(_blocked(connection.alarm))
             raise
-        return merged(oversized, self._outcomes(topic, fitting, answers))
+        return merged(oversized, self._results(topic, fitting, answers))
 
-    def _outcomes(self, topic: str, messages: list[Message], answers: Answers) -> list[Outcome]:
-        outcomes: list[Outcome] = [None] * len(messages)
+    def _results(self, topic: str, messages: list[Message], answers: Answers) -> list[Result]:
+        results: list[Result] = [None] * len(messages)
         for position in answers.refused:
-            outcomes[position] = TransientError(
+            results[position] = TransientError(
                 "RabbitMQ refused the record: a queue is full or down."
             )
         # The complaint is about the channel, whichever message caused it.
         limit = _SIZE_LIMIT.search(answers.complaint)
         for position in answers.unanswered.values():
-            outcomes[position] = (
+            results[position] = (
                 too_large("RabbitMQ", f"max_message_size is {int(limit[1]):,} bytes")
                 if limit and len(messages[position][0]) > int(limit[1])
                 else TransientError(f"No acknowledgement from RabbitMQ: {answers.complaint}")
@@ -169,15 +171,16 @@ class RabbitMQBroker(Adapter[Connection, tuple[Message, int]]):
         if answers.returned:
             for position, (_, properties) in enumerate(messages):
                 if properties.message_id in answers.returned:
-                    outcomes[position] = TransientError(
+                    results[position] = TransientError(
                         f"No queue is bound to the exchange {self._exchange!r} for the routing key "
                         f"{topic!r}. Bind one, or list the topic in allow_unrouted if it may go "
                         "unheard."
                     )
-        return outcomes
+        return results
 
     def _on_failure(self, connection: Connection) -> None:
-        # Only a connection that has published hears of an alarm: each new one would add a copy.
+        # Keep a connection that knows of an alarm. A new one would hear of the alarm only after
+        # it had published, which adds a copy of the record.
         if connection.alarm is None:
             self._drop(connection)
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import json
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -12,14 +11,14 @@ from aioutbox import ConfigurationError, Delivery, PermanentError, TransientErro
 from aioutbox._extras import needs_extra
 from aioutbox._loops import PerLoop
 from aioutbox._options import Duration, count
+from aioutbox._record import encode_headers
 from aioutbox.brokers._adapter import (
     DEFAULT_ACK_TIMEOUT,
     Adapter,
-    Outcome,
+    Result,
     cancellation_check,
-    held_back,
+    error_text,
     merged,
-    reason,
     too_large,
 )
 from aioutbox.brokers._settings import refuse_options, split_url
@@ -77,8 +76,6 @@ _ALWAYS_FITS = 1024 * 1024
 _USUAL_LAG = 2
 _MAX_CONNECTIONS = 16
 
-_encode_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
-
 
 class RedisBroker(Adapter[ConnectionPool, _Message]):
     """Adds each record to the Redis stream that its topic names.
@@ -130,19 +127,18 @@ class RedisBroker(Adapter[ConnectionPool, _Message]):
         if replicas is None and isinstance(pool, SentinelConnectionPool):
             self._replicas = 1
         self.max_concurrency = min(_MAX_CONNECTIONS, pool.max_connections)
-        # A pool that is asked for too many connections raises, where a call should wait.
+        # The pool raises when it has no free connection. This makes a call wait instead.
         self._free_connections = PerLoop(partial(asyncio.Semaphore, self.max_concurrency))
 
     def _encode(self, topic: str, payload: bytes, record: Delivery) -> _Message:
+        """Refuses nothing. `_unsendable` does that, because it also keeps each key's order."""
         key, tenant = record.key, record.tenant or ""
-        headers = _encode_json(dict(record.headers)) if record.headers else ""
+        headers = encode_headers(dict(record.headers)) if record.headers else ""
         text = f"{record.id}\0{record.content_type}\0{key or ''}\0{tenant}\0{headers}\0"
-        if text.count("\0") != _TEXT_FIELDS:
-            raise PermanentError("The key, tenant or content type holds a NUL. Leave it out.")
         return key, text.encode(), payload
 
     async def _connect(self) -> ConnectionPool:
-        # The first connection is made here, where it has more time than a call.
+        # Open the first connection now, because connecting has a longer deadline than a call.
         pool = self._get_pool()
         try:
             await pool.release(await _take(pool))
@@ -153,52 +149,52 @@ class RedisBroker(Adapter[ConnectionPool, _Message]):
 
     async def _send(
         self, connection: ConnectionPool, topic: str, messages: list[_Message]
-    ) -> Sequence[Outcome]:
-        # Not the client's own commands: they are sent again after an error, which makes repeats,
-        # and WAIT speaks only for the connection that wrote.
+    ) -> Sequence[Result]:
+        # We hold one connection and bypass the client's commands. The client would send a command
+        # again after an error, which makes repeats, and WAIT covers only its connection's writes.
         async with self._free_connections.get():
             raise_if_cancelled = cancellation_check()
-            link = await _take(connection)
+            conn = await _take(connection)
             try:
                 raise_if_cancelled()
-                unsent = await _unsendable(link, messages)
+                unsent = await _unsendable(conn, messages)
                 fitting = [one for n, one in enumerate(messages) if n not in unsent]
-                return merged(unsent, await self._add(link, topic, fitting) if fitting else [])
+                return merged(unsent, await self._add(conn, topic, fitting) if fitting else [])
             except BaseException:
                 # An answer may still be due, or a failover may have moved the primary.
-                await link.disconnect(nowait=True)
+                await conn.disconnect(nowait=True)
                 raise
             finally:
-                await connection.release(link)
+                await connection.release(conn)
 
     async def _add(
-        self, link: AbstractConnection, stream: str, messages: list[_Message]
-    ) -> list[Outcome]:
+        self, conn: AbstractConnection, stream: str, messages: list[_Message]
+    ) -> list[Result]:
         needed = "" if self._replicas is None else self._replicas
         settings = self._maxlen or "", needed, max(self.publish_timeout, _USUAL_LAG)
         entries = [part for _, text, payload in messages for part in (text, payload)]
         if self._wait_was_refused:
-            # Otherwise each retry would add a copy that it cannot confirm.
-            await self._wait(link, 0)
+            # Test WAIT before writing, or each retry would add a copy that we cannot confirm.
+            await self._wait(conn, 0)
         try:
             added, online, reporting, complaint = await _ask(
-                link, "EVAL", _ADD_ENTRIES, 1, stream.encode(), *settings, *entries
+                conn, "EVAL", _ADD_ENTRIES, 1, stream.encode(), *settings, *entries
             )
         except ResponseError as error:
-            raise _refusal(reason(error)) from None
+            raise _refusal(error_text(error)) from None
         if online and self._replicas is None:
             self._replicas = 1
         if not added:
             raise _refusal(complaint.decode()) if complaint else self._too_few_replicas(reporting)
         if self._replicas:
-            confirmed = await self._wait(link, self._replicas)
+            confirmed = await self._wait(conn, self._replicas)
             if confirmed < self._replicas:
                 raise self._too_few_replicas(confirmed)
         return [None] * added + [_refusal(complaint.decode()) for _ in messages[added:]]
 
-    async def _wait(self, link: AbstractConnection, replicas: int) -> int:
+    async def _wait(self, conn: AbstractConnection, replicas: int) -> int:
         try:
-            confirmed: int = await _ask(link, "WAIT", replicas, 0)
+            confirmed: int = await _ask(conn, "WAIT", replicas, 0)
         except ResponseError as error:
             self._wait_was_refused = True
             raise TransientError(
@@ -223,7 +219,7 @@ def _new_pool(url: str, options: dict[str, Any]) -> ConnectionPool:
     parts = split_url(url, "redis", "rediss", "valkey", "valkeys", "unix")
     url = f"{parts.scheme.replace('valkey', 'redis')}://{parts.netloc}{parts.path}?{parts.query}"
     try:
-        # The caller's timeout is the one deadline.
+        # No timeout here, because the relay times the call out.
         pool = ConnectionPool.from_url(url, **{"socket_timeout": None, **options})
         pool.connection_class(**pool.connection_kwargs)
     except (TypeError, ValueError) as error:
@@ -233,40 +229,50 @@ def _new_pool(url: str, options: dict[str, Any]) -> ConnectionPool:
 
 async def _take(pool: ConnectionPool) -> AbstractConnection:
     try:
-        link: AbstractConnection = await pool.get_connection()  # type: ignore[no-untyped-call]
+        conn: AbstractConnection = await pool.get_connection()  # type: ignore[no-untyped-call]
     except ResponseError as error:
         raise ConnectionError(_without_arguments(str(error))) from None
-    return link
+    return conn
 
 
-async def _ask(link: AbstractConnection, *words: Any) -> Any:
+async def _ask(conn: AbstractConnection, *words: Any) -> Any:
     # The client would connect again, and on a new connection WAIT has nothing to wait for.
-    if not link.is_connected:
+    if not conn.is_connected:
         raise ConnectionError("the connection was closed")
     raise_if_cancelled = cancellation_check()
-    await link.send_command(*words, check_health=False)
+    await conn.send_command(*words, check_health=False)
     raise_if_cancelled()
-    return await link.read_response(disable_decoding=True, timeout=math.inf)
+    return await conn.read_response(disable_decoding=True, timeout=math.inf)
 
 
-async def _unsendable(link: AbstractConnection, messages: list[_Message]) -> dict[int, Exception]:
-    """Redis hangs up on an oversized value, often before its complaint can be read."""
+async def _unsendable(conn: AbstractConnection, messages: list[_Message]) -> dict[int, Exception]:
+    """The errors, by position, of bad records and of the later records of their keys."""
+    any_large = any(len(payload) > _ALWAYS_FITS for _, _, payload in messages)
+    limit = await _size_limit(conn) if any_large else math.inf
     unsent: dict[int, Exception] = {}
-    if all(len(payload) <= _ALWAYS_FITS for _, _, payload in messages):
-        return unsent
-    limit = math.inf
+    refused_keys = set()
+    for position, (key, text, payload) in enumerate(messages):
+        error: Exception
+        if key is not None and key in refused_keys:
+            error = TransientError("Not sent, because an earlier record of its key was refused.")
+        elif text.count(b"\0") != _TEXT_FIELDS:
+            error = PermanentError("The key, tenant or content type holds a NUL. Leave it out.")
+        elif len(payload) > limit:
+            error = too_large("Redis", f"proto-max-bulk-len is {limit:,} bytes")
+        else:
+            continue
+        unsent[position] = error
+        refused_keys.add(key)
+    return unsent
+
+
+async def _size_limit(conn: AbstractConnection) -> float:
+    """We must ask first: Redis hangs up on an oversized value before we can read its complaint."""
     # Hosted services forbid CONFIG, and leave the limit far above the largest payload.
     with contextlib.suppress(ResponseError):
-        if answer := await _ask(link, "CONFIG", "GET", "proto-max-bulk-len"):
-            limit = int(next(iter(answer.values())) if isinstance(answer, dict) else answer[1])
-    refused_keys = set()
-    for position, (key, _, payload) in enumerate(messages):
-        if key is not None and key in refused_keys:
-            unsent[position] = held_back()
-        elif len(payload) > limit:
-            unsent[position] = too_large("Redis", f"proto-max-bulk-len is {limit:,} bytes")
-            refused_keys.add(key)
-    return unsent
+        if answer := await _ask(conn, "CONFIG", "GET", "proto-max-bulk-len"):
+            return int(next(iter(answer.values())) if isinstance(answer, dict) else answer[1])
+    return math.inf
 
 
 def _refusal(complaint: str) -> PermanentError | TransientError:

@@ -22,7 +22,7 @@ from aioutbox import (
 from aioutbox._extras import needs_extra
 from aioutbox._loops import AtLoopEnd, PerLoop
 from aioutbox._options import Duration, count, seconds
-from aioutbox._public import claim_exports
+from aioutbox._public import adopt_exports
 from aioutbox.brokers._adapter import close_quietly, was_closed
 from aioutbox.brokers._addresses import AddressGuard, Network
 from aioutbox.brokers._http_status import answer_start, status_in
@@ -32,7 +32,7 @@ with needs_extra("webhook"):
     from yarl import URL
 
     from aioutbox.brokers._endpoint import Endpoint, Secret, Target
-    from aioutbox.brokers._http_pool import Pool
+    from aioutbox.brokers._http_pool import BoundedConnector
 
 __all__ = ["Endpoint", "WebhookBroker"]
 
@@ -46,8 +46,8 @@ _HEADER_BYTES = 32 * 1024
 _BODY_BYTES = 64 * 1024
 _BODY_SECONDS = 0.1
 _MAX_RETRY_AFTER = 365 * 86400.0
-# As for any throttle. A mistaken Retry-After must not silence a URL until the next restart.
-_LONGEST_REST = 3600.0
+# The relay caps a throttle likewise. Otherwise a wrong Retry-After could block a URL for months.
+_LONGEST_THROTTLE = 3600.0
 
 
 @dataclass(slots=True)
@@ -132,7 +132,7 @@ class WebhookBroker:
         self.max_per_tenant = max_per_tenant or (None if resolve is None else 16)
         self._permanent = {count("permanent_statuses", one) for one in permanent_statuses}
         self._borrowed, self._ssl, self._proxy = session, ssl, proxy
-        self._resting_until: dict[URL, float] = {}
+        self._throttled_until: dict[URL, float] = {}
         self._state = PerLoop(lambda: _LoopState(AtLoopEnd(self.aclose)))
 
     async def __aenter__(self) -> Self:
@@ -156,8 +156,8 @@ class WebhookBroker:
         if not isinstance(target, Target):
             target = await _resolved(target, topic, record)
         url = target.url
-        if self._resting_until and (rest := self._resting_until.get(url, 0) - monotonic()) > 0:
-            raise ThrottledError(f"Not sent: the webhook at {url.raw_host} asked for a wait.", rest)
+        if self._throttled_until and (wait := self._throttled_until.get(url, 0) - monotonic()) > 0:
+            raise ThrottledError(f"Not sent: the webhook at {url.raw_host} asked for a wait.", wait)
         headers = target.headers(topic, payload, record)
         session = await self._session()
         answer_start.set(start := bytearray())
@@ -199,9 +199,9 @@ class WebhookBroker:
         if state.session is None:
             await state.at_loop_end.arm()
             state.session = aiohttp.ClientSession(
-                connector=Pool(self.max_concurrency, self._guard),
+                connector=BoundedConnector(self.max_concurrency, self._guard),
                 cookie_jar=aiohttp.DummyCookieJar(),
-                # The caller's is the one deadline.
+                # No timeout here, because the relay times the call out.
                 timeout=aiohttp.ClientTimeout(),
             )
         return state.session
@@ -210,22 +210,22 @@ class WebhookBroker:
         why = f"The webhook at {url.raw_host} answered {status}."
         if status in self._permanent:
             return PermanentError(why, code=status)
-        # The one fixed URL is gone only by mistake, and every record would be lost with it.
+        # At a fixed URL a 410 is retried. If it were a mistake, every record would be discarded.
         if status == 410 and not isinstance(self._destination, Target):
             return Discard(why, code=status)
         if status in _ASKS_FOR_LESS or (status == 503 and wait is not None):
             if wait is not None:
-                self._rest(url, min(wait, _LONGEST_REST))
+                self._throttle(url, min(wait, _LONGEST_THROTTLE))
             return ThrottledError(why, wait, code=status)
         if 300 <= status < 400:
             why += " Redirects are not followed: configure the final URL."
         return TransientError(why, wait, code=status)
 
-    def _rest(self, url: URL, wait: float) -> None:
-        """The relay rests only the record's own topic and tenant, and others may share the URL."""
+    def _throttle(self, url: URL, wait: float) -> None:
+        """Send nothing to this URL for a while. The relay holds back only one topic and tenant."""
         now = monotonic()
-        resting = {one: until for one, until in self._resting_until.items() if until > now}
-        self._resting_until = resting | {url: max(now + wait, resting.get(url, 0))}
+        current = {one: until for one, until in self._throttled_until.items() if until > now}
+        self._throttled_until = current | {url: max(now + wait, current.get(url, 0))}
 
 
 def _no_status(url: URL, error: Exception) -> TransientError:
@@ -254,7 +254,7 @@ def _check_resolver(resolve: object, **others: object) -> None:
 
 
 async def _resolved(resolve: _Resolver, topic: str, record: Delivery) -> Target:
-    """Only `Discard` ends a record here: a fault in the resolver must lose and fail none."""
+    """Call the resolver. A bug in it must not fail a record, so its errors become transient."""
     try:
         pending = resolve(topic, record)
         if not inspect.isawaitable(pending):
@@ -290,4 +290,4 @@ def _retry_after(header: str | None) -> float | None:
     return min(wait, _MAX_RETRY_AFTER) if wait > 0 else None
 
 
-claim_exports(__name__)
+adopt_exports(__name__)

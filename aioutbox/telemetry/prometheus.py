@@ -1,11 +1,13 @@
 """Prometheus metrics from the relay's events."""
 
 import collections
+import sys
 from collections.abc import Sequence
 from weakref import WeakKeyDictionary
 
 from aioutbox import ConfigurationError, events
 from aioutbox._extras import needs_extra
+from aioutbox._options import count
 from aioutbox.telemetry._gauges import GAUGES, Series, readings, subscription_label
 
 with needs_extra("prometheus"):
@@ -23,7 +25,7 @@ _LAG_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 15, 60, 300
 
 
 class _Metrics:
-    """A registry takes each name once, so all its hooks share these."""
+    """A registry accepts each name only once, so all hooks on one registry share these metrics."""
 
     def __init__(self, registry: CollectorRegistry) -> None:
         def counter(name: str, text: str, *labels: str) -> Counter:
@@ -61,7 +63,7 @@ class _Metrics:
 
 
 class _Seen:
-    """What the hooks of one `outbox` label have met."""
+    """The state that all hooks with the same `outbox` label share."""
 
     def __init__(self) -> None:
         self.topics: set[str] = set()
@@ -107,14 +109,12 @@ class PrometheusHook:
             )
         if not isinstance(outbox, str) or not outbox:
             raise ConfigurationError("outbox is not a label. Pass a name, such as 'orders'.")
-        if not isinstance(max_topics, int) or max_topics < 0:
-            raise ConfigurationError(f"max_topics={max_topics!r} is not a count. Pass 0 or more.")
+        self._max_topics = count("max_topics", max_topics, least=0, most=sys.maxsize)
         if registry not in _metrics_by_registry:
             _metrics_by_registry[registry] = _Metrics(registry)
         self.registry = registry
         self._metrics = _metrics_by_registry[registry]
         self._outbox = outbox
-        self._max_topics = max_topics
         self._seen = self._metrics.outboxes[outbox]
         # `labels` is slow enough to matter when a batch holds many topics.
         self._delivered: dict[tuple[str, ...], Counter] = {}
@@ -153,12 +153,12 @@ class PrometheusHook:
         self._metrics.durations.observe(whose, batch.durations)
         self._metrics.lags.observe(whose, batch.lags)
         counts: dict[str, int] = collections.defaultdict(int)
-        for topic, count in collections.Counter(batch.topics).items():
-            counts[self._topic_label(topic)] += count
-        for label, count in counts.items():
+        for topic, records in collections.Counter(batch.topics).items():
+            counts[self._topic_label(topic)] += records
+        for label, records in counts.items():
             if (labels := (*whose, label)) not in self._delivered:
                 self._delivered[labels] = self._metrics.delivered.labels(*labels)
-            self._delivered[labels].inc(count)
+            self._delivered[labels].inc(records)
 
     def _count_attempt(
         self, counter: Counter, whose: tuple[str, ...], attempt: events.Attempt, *error_type: str

@@ -1,6 +1,6 @@
 """Helpers for an application's tests. The pytest fixtures are in `aioutbox.testing.fixtures`."""
 
-from aioutbox._public import claim_exports
+from aioutbox._public import adopt_exports
 from aioutbox.testing._binaries import PostgresLaunchError
 from aioutbox.testing._broker import MemoryBroker, Message
 from aioutbox.testing._postgres import ThrowawayPostgres
@@ -16,4 +16,4 @@ __all__ = [
     "clear",
     "written",
 ]
-claim_exports(__name__)
+adopt_exports(__name__)

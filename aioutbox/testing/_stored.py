@@ -50,12 +50,11 @@ def written(
     conn: AsyncConnectionLike, *, committed: bool = ..., schema: str = ...
 ) -> Awaitable[list[WrittenRecord]]: ...
 def written(conn: object, *, committed: bool = False, schema: str = DEFAULT_SCHEMA) -> object:
-    """List in order the records that the open transaction of `conn` wrote, including scheduled
-    ones.
+    """List the records that the open transaction of `conn` wrote, in order.
 
-    Await it if `conn` is async. If the code under test commits, pass `committed=True`. Committed
-    records are then listed too, whether or not they were delivered, and no transaction need be
-    open. `schema` names the outbox.
+    Await it if `conn` is async. Scheduled records are included. If the code under test commits,
+    pass `committed=True`. Committed records are then listed too, whether or not they were
+    delivered, and no transaction need be open. `schema` names the outbox.
     """
     statement = Statement.from_template(template("written"), schema)
     statement = replace(statement, needs_transaction=not flag("committed", committed))

@@ -147,17 +147,19 @@ def described(member: Member, function: Member | None) -> Iterator[str]:
 
 
 def own_members(cls: Member) -> Iterator[Member]:
-    """What a public base class has is described there. A private base has no entry of its own."""
-    for member in cls.all_members.values():
-        defined_in = origin(member).rpartition(".")[0]
-        if member.name[0] != "_" and (defined_in == origin(cls) or defined_in not in PAGE_OF):
-            yield member
+    """A public base class describes its own members. A private base's are listed here."""
+    for owner in [cls, *(base for base in cls.mro() if base.path not in PAGE_OF)]:
+        for member in cls.all_members.values():
+            if member.name[0] != "_" and origin(member).rpartition(".")[0] == origin(owner):
+                yield member
 
 
 def attributes(cls: Member, has_constructor: bool) -> Iterator[str]:
     """A constructor's options are not listed a second time as attributes."""
     is_enum = any("Enum" in str(base) for base in cls.bases)
-    for member in own_members(cls):
+    own = {member.name for member in own_members(cls)}
+    # This order puts inherited fields first, as a dataclass does.
+    for member in (each for each in cls.all_members.values() if each.name in own):
         if member.is_attribute and (member.docstring or not has_constructor):
             shape = member.value if is_enum else member.annotation
             detail = f"`{spelled(shape)}`" if shape else ""
@@ -181,6 +183,9 @@ def class_entry(cls: Member, shown: dict[str, str]) -> Iterator[str]:
     if shared := [each for each in methods if origin(each) in shown]:
         links = (link(shown[origin(each)], label=each.name) for each in shared)
         yield f"It shares these methods with the classes above: {', '.join(links)}."
+    elif len(methods) > 3:
+        links = (link(f"{cls.name}.{each.name}", label=each.name) for each in methods)
+        yield f"Methods: {', '.join(links)}."
     for method in methods:
         if origin(method) not in shown:
             shown[origin(method)] = heading = f"{cls.name}.{method.name}"
