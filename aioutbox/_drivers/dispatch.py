@@ -1,4 +1,4 @@
-"""Picks the driver by the names of a connection's classes, so that no unused one is imported."""
+"""Picks the driver by the names of a connection's classes, so that no other driver is imported."""
 
 from functools import lru_cache
 from importlib import import_module

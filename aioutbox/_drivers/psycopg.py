@@ -10,10 +10,11 @@ from aioutbox._drivers.base import Arguments, Statement, needs_transaction, no_t
 
 
 def _transaction_is_confirmed(conn: Connection[Any] | AsyncConnection[Any]) -> bool:
-    """Raise if an autocommit connection has no transaction. Any other opens one by itself.
+    """Raise if a connection in autocommit mode has no transaction.
 
-    False means that the query of another task or thread hides the status. An empty query waits for
-    that one. A pipeline hides the status too until it is synced, which leaving a nested one does.
+    Return False if we cannot tell, because another task or thread is running a query. The caller
+    then sends an empty query, which waits for that query to end. A pipeline also hides the status
+    until it is synced, so the caller first syncs it by entering and leaving a nested pipeline.
     """
     status = conn.info.transaction_status
     if status == TransactionStatus.IDLE:

@@ -1,7 +1,8 @@
 """Tells a type checker which connections are supported.
 
-A class of a driver that is not installed would count as `Any`, and let everything through. So each
-is described by methods that it has, and that pools, engines and its blocking or async twin lack.
+We cannot name the drivers' classes: if a driver is not installed, its class counts as `Any`, and
+every argument passes. So each kind of connection is described by a method or two. We chose methods
+that pools and engines lack, and that differ between a blocking connection and an async one.
 """
 
 from typing import Any, Protocol, TypeAlias

@@ -34,10 +34,10 @@ def run(
         _flush(target)
     query = statement.numbered if conn.dialect.paramstyle == "numeric_dollar" else statement.percent
     try:
-        # Not on the driver's own connection: SQLAlchemy may not have sent BEGIN yet.
+        # Go through SQLAlchemy, because it may not have sent BEGIN on the driver's connection yet.
         result = conn.exec_driver_sql(query, arguments)
     except StatementError as error:
-        # Its text would quote the payload.
+        # Otherwise the error's text would quote the payload.
         error.hide_parameters = True
         raise
     return result.scalar_one() if statement.has_result else None
@@ -65,7 +65,7 @@ def _connection_of(session: Session) -> Connection:
 
 
 def _possible_binds(session: Session) -> set[Engine | Connection] | None:
-    """None if they cannot be known."""
+    """Return every engine or connection that the session might use, or None if we cannot tell."""
     get_bind = type(session).get_bind
     if get_bind.__module__.startswith("flask_sqlalchemy."):
         return set(import_module("flask").current_app.extensions["sqlalchemy"].engines.values())
@@ -74,7 +74,8 @@ def _possible_binds(session: Session) -> set[Engine | Connection] | None:
     default = set() if session.bind is None else {session.bind}
     if hasattr(session, "binds"):
         return default | set(session.binds.values())
-    # Version 2.0 does not show them, but looks at the mapper only if there are any.
+    # SQLAlchemy 2.0 keeps `binds` private. But get_bind inspects its argument only if the session
+    # has binds, so an unmapped class makes it raise exactly then.
     try:
         return {session.get_bind(object)}
     except InvalidRequestError:
@@ -91,7 +92,7 @@ def _require_transaction(conn: Connection) -> None:
 
 
 def _flush(session: Session) -> None:
-    """The business row's lock must come before the record's place in its key's order."""
+    """Lock the business rows before the write, so that a key's records follow their commits."""
     try:
         session.flush()
     except InvalidRequestError as error:

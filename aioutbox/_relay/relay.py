@@ -30,8 +30,8 @@ from aioutbox._relay.signal import Signal
 from aioutbox._relay.upkeep import BacklogReader, Upkeep, report_backlog
 from aioutbox._relay.waker import Waker
 from aioutbox._retry import RetryPolicy
-from aioutbox._store.connections import Source
-from aioutbox._store.database import Database, NoFreeConnectionError, Rows
+from aioutbox._store.connections import NoFreeConnectionError, Source
+from aioutbox._store.database import Database, Rows
 from aioutbox._store.relay import RelayStore
 from aioutbox._store.rows import Claimant, Claimed
 from aioutbox._transient import is_transient

@@ -9,24 +9,25 @@ _LONGEST_PAUSE = 8.0
 
 
 class Backoff:
-    """Gives turns ever further apart. After a quiet spell it starts afresh."""
+    """Doubles the pause between attempts. After a quiet spell, the pause is short again."""
 
     def __init__(self) -> None:
         self._pause = 0.0
-        self._next_turn = -inf
+        self._pause_end = -inf
 
     @property
     def left(self) -> float:
-        """Seconds until the next turn."""
-        return max(self._next_turn - monotonic(), 0)
+        """Seconds until the next attempt is allowed."""
+        return max(self._pause_end - monotonic(), 0)
 
-    def try_turn(self) -> bool:
+    def begin_pause(self) -> bool:
+        """Call this at each attempt. It returns False if the last pause has not ended yet."""
         now = monotonic()
-        if now < self._next_turn:
+        if now < self._pause_end:
             return False
-        was_quiet = now - self._next_turn > _LONGEST_PAUSE
+        was_quiet = now - self._pause_end > _LONGEST_PAUSE
         self._pause = _FIRST_PAUSE if was_quiet else min(2 * self._pause, _LONGEST_PAUSE)
-        self._next_turn = now + self._pause
+        self._pause_end = now + self._pause
         return True
 
     async def wait(self) -> None:

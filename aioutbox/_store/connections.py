@@ -1,4 +1,4 @@
-"""Where connections come from: the application's pool, or a DSN."""
+"""Where connections come from: the application's pool, or a URL."""
 
 import asyncio
 import re
@@ -34,11 +34,11 @@ else:
 
 T = TypeVar("T")
 Turn: TypeAlias = Callable[[], AbstractAsyncContextManager[object]]
-"""Waits until a dedicated connection is free, and holds it for the block."""
+"""Waits until the listening connection is free, and holds it for the block."""
 
 CONNECT_TIMEOUT = 5.0
 _RELEASE_TIMEOUT = 1.0
-# In the words of PostgreSQL and of PgBouncer.
+# How PostgreSQL and PgBouncer each refuse a setting that they do not know.
 _UNKNOWN_SETTING = re.compile(
     r'(?:unrecognized configuration|unsupported startup) parameter:? "?([\w.-]+)'
 )
@@ -59,24 +59,24 @@ class Source(Protocol):
     def lend(
         self, patience: float | None, *, vital: bool
     ) -> AbstractAsyncContextManager[Connection]:
-        """`patience` is how long the server or the application may take to give a connection.
+        """Lend a connection for the block, or raise if none comes within `patience` seconds.
 
-        Delivery depends on a `vital` statement, so it does not queue behind the others.
+        A statement is `vital` if delivery depends on it. It does not queue behind the others.
         """
 
     def can_dedicate(self) -> bool: ...
 
     def dedicated(self) -> AbstractAsyncContextManager[tuple[Connection, Turn]]:
-        """A connection to listen on. It is closed afterwards, with whatever its session held.
+        """Give a connection to listen on. Closing it afterwards releases its session's locks.
 
-        If they keep failing, each takes longer to come.
+        If these connections keep failing, the pause before each new one grows.
         """
 
     def distrust(self, connection: Connection) -> None:
-        """The connection was silent or refused a write. A new one may lead to a better server."""
+        """Replace a connection that was silent or refused a write, as after a failover."""
 
     def kept_open(self) -> AbstractContextManager[None]:
-        """Outside such a block, connections that we opened are closed after each use."""
+        """Keep our own connections open during the block. Otherwise each use closes them."""
 
 
 def source_for(name: str, database: object) -> Source:
@@ -110,7 +110,7 @@ async def is_behind_pooler(connection: Connection) -> bool:
 
 
 async def _ask(connection: Connection, name: str) -> object:
-    # Without a name, because a pooler may not keep a prepared statement.
+    # The statement has no name, because a pooler may not keep named statements.
     return await (await connection.prepare(template(name), name="")).fetchval()
 
 
@@ -133,12 +133,12 @@ async def _paced(backoff: Backoff) -> AsyncIterator[None]:
     try:
         yield
     except Exception:
-        backoff.try_turn()
+        backoff.begin_pause()
         raise
 
 
 class BorrowedPool:
-    # By pool, because several outboxes may share one.
+    # Several outboxes may share a pool, so the listeners are counted for each pool.
     _dedicated: ClassVar[Counter[int]] = Counter()
 
     def __init__(self, pool: Pool) -> None:
@@ -181,8 +181,8 @@ class BorrowedPool:
             self._dedicated.subtract([id(self._pool)])
 
     def distrust(self, connection: Connection) -> None:
-        # Only this one: the others are the application's, and may serve its reads well.
-        if self._replacements.try_turn():
+        # The pool's other connections stay, because the application may still read through them.
+        if self._replacements.begin_pause():
             terminate(connection)
 
     def kept_open(self) -> AbstractContextManager[None]:
@@ -224,7 +224,7 @@ class OwnConnections:
                     pool.retire(seat)
 
     def distrust(self, connection: Connection) -> None:
-        if self._replacements.try_turn():
+        if self._replacements.begin_pause():
             self._pools.get().distrust()
 
     def kept_open(self) -> AbstractContextManager[None]:
@@ -242,7 +242,7 @@ class OwnConnections:
                 raise
             kind = DatabaseUnavailableError if is_transient(error) else ConfigurationError
             cause = type(error).__name__
-        # Raised out here, so that it is not chained to the error that may quote the password.
+        # The first error may quote the password. Raising outside `except` does not chain it.
         raise kind(
             f"Cannot connect to PostgreSQL ({cause}). {self._name} has an '@' after its host, so "
             f"the details may quote its password. Write that '@' as %40, or {ENCODING_ADVICE}."
@@ -256,7 +256,8 @@ class OwnConnections:
                 async with asyncio.timeout(self._host_timeout):
                     return await self._connect_to(host)
             except BaseException as error:
-                # To the back also when the caller gave up, or a silent host would stay first.
+                # Try this host last from now on, even if it was the caller who gave up.
+                # Otherwise a silent host would stay first for ever.
                 self._hosts = sorted(self._hosts, key=lambda each: each is host)
                 if len(self._hosts) == 1 or not isinstance(error, Exception):
                     raise
@@ -270,8 +271,9 @@ class OwnConnections:
     async def _connect_to(self, host: Host) -> "asyncpg.Connection[Any]":
         """Behind a pooler, connect again without a statement cache."""
         cached = self._direct
-        # asyncpg believes what a server reports at login, which a pooler remembers past a
-        # promotion. It is left to choose only among hosts that it finds by itself.
+        # asyncpg tells a standby by what the server reports at login, and a pooler repeats that
+        # report after a promotion. So we check the server ourselves, below. asyncpg chooses only
+        # when the URL names no host, since it may then find several in a service file.
         wanted: Any = "read-write" if self._address.needs_primary and not host.name else "any"
         is_named = "application_name" in self._address.dsn
         try:
@@ -299,7 +301,7 @@ class OwnConnections:
             raise
         try:
             self._direct = not await is_behind_pooler(connection)
-            # A lone host that takes no writes says so at the first one, and can still be read.
+            # A URL's only host is accepted even if it is read-only, so that Admin can still read.
             if self._address.needs_primary and await _ask(connection, "is_read_only"):
                 raise DatabaseUnavailableError("The server is a standby, or read-only")
         except BaseException:

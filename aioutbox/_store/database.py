@@ -10,16 +10,8 @@ import asyncpg
 
 from aioutbox._errors import DatabaseUnavailableError
 from aioutbox._options import quoted_schema
-from aioutbox._store.connections import (
-    Connection,
-    NoFreeConnectionError,
-    Source,
-    is_closed,
-    terminate,
-)
+from aioutbox._store.connections import Connection, Source, is_closed, terminate
 from aioutbox._store.sql import statement, template
-
-__all__ = ["MAX_TIMEOUT", "Database", "NoFreeConnectionError", "Rows"]
 
 Rows = list[asyncpg.Record]
 
@@ -34,12 +26,13 @@ _READ_ONLY_SERVER = "25006"
 
 class Database:
     def __init__(self, source: Source, schema: str, *, timeout: float = 30.0) -> None:
-        quoted_schema(schema)
+        quoted_schema(schema)  # Raises if the name is not valid.
         self.source = source
         self.schema = schema
         self._timeout = timeout
         self._stretched_timeouts: dict[str, float] = {}
         self._own_transactions = False
+        """The connection's settings did not suit a statement, so each now runs after `begin`."""
 
     async def run(
         self, name: str, *args: Any, patience: float | None = None, vital: bool = False
@@ -58,7 +51,7 @@ class Database:
     async def connection(
         self, patience: float | None = None, *, vital: bool = False
     ) -> AsyncIterator[Connection]:
-        """Ask for no other connection inside the block: this may be the only one."""
+        """Do not ask for a second connection inside the block, because there may be only one."""
         async with self.source.lend(patience, vital=vital) as connection:
             try:
                 yield connection
@@ -80,7 +73,7 @@ class Database:
             raise
         except TimeoutError as error:
             await _abandon_work(connection, error)
-            # A statement that is merely slow must not be cut short for ever.
+            # The statement may only be slow, so give it twice as long next time.
             self._stretched_timeouts[name] = max(timeout, min(2 * timeout, MAX_TIMEOUT))
             raise TimeoutError(f"PostgreSQL did not answer within {timeout:g} s.") from None
         except (asyncpg.InterfaceError, asyncpg.InternalClientError) as error:

@@ -19,20 +19,22 @@ _URL = re.compile(
     re.IGNORECASE | re.DOTALL | re.VERBOSE,
 )
 _HOST = re.compile(r"(?:\[(?P<ipv6>[^\]]+)\]|(?P<name>[^:\[][^:]*|))(?::(?P<port>[0-9]*))?")
-# An '@' in the database's name, or one in the query that a host and a path seem to follow.
+# Signs that the login really ends later: an '@' in the database's name, or an '@' in the query that
+# is followed by what looks like a host and a path.
 _LATE_LOGIN_END = re.compile(r"^[^?]*@|@[^/?&=]*/")
 ENCODING_ADVICE = "percent-encode any '/', '?', '@' or '%' in the password"
 _LONGEST_CONNECT_TIMEOUT = 60.0
 
-# asyncpg sends any option that it does not know to the server, as a setting. These tune another
-# client's pool, cache, encoding or timeouts, where the outbox has its own.
+# These options tune another client's pool, cache, encoding or timeouts. We drop them, because
+# asyncpg would send them to the server as settings, and the server would refuse them.
 _IGNORED = re.compile(
     r"async_fallback|client_encoding|command_timeout|connection_limit|currentschema|gssdelegation"
     r"|keepalives\w*|load_balance_hosts|max_cache\w+|pgbouncer|pool_\w+|prepare_?threshold"
     r"|(prepared_)?statement_cache_size|socket_timeout|sslcompression|supa|tcp_user_timeout"
     r"|uselibpqcompat"
 )
-# These demand something of the connection, so dropping one would weaken or misdirect it.
+# Dropping one of these options would weaken the connection or send it elsewhere. So the URL is
+# refused unless asyncpg honours the option, or its value asks for nothing special.
 _DEMANDS = re.compile(
     r"(ssl|gss|require|oauth_|scram_)\w*|hostaddr|replication|m(in|ax)_protocol_version"
 )
@@ -70,7 +72,7 @@ _OTHER_SPELLINGS = {
 
 @dataclass(frozen=True, slots=True)
 class Host:
-    """What is None, asyncpg finds in a service file, a variable or its defaults."""
+    """If a field is None, asyncpg takes it from a service file, a variable or its defaults."""
 
     name: str | None
     port: int | None
@@ -83,9 +85,9 @@ class Host:
 class Address:
     hosts: tuple[Host, ...]
     dsn: str
-    """The rest of the URL for asyncpg. All is in the query, where it cannot be misread."""
+    """The URL without its hosts. Every part is in the query, where asyncpg cannot misread it."""
     connect_timeout: float | None
-    """For each host."""
+    """The seconds that each host may take."""
     needs_primary: bool
     may_be_misread: bool
     """A password with a bare '/' ends early, and its pieces pass for a host, a port or a database.
@@ -123,8 +125,8 @@ def _read(url: re.Match[str], may_be_misread: bool) -> Address:
     hosts = _take_hosts(url["hosts"], options)
     options = {option: value for option, value in options.items() if value}
     timeout = _take_connect_timeout(options)
-    needs_primary = _take_target(options) or len(hosts) > 1
-    _settle_tls(options)
+    needs_primary = _take_needs_primary(options) or len(hosts) > 1
+    _choose_sslmode(options)
     _replace_channel_binding(options, hosts)
     _refuse_unmet(options)
     for fallback, option in _FALLBACKS.items():
@@ -148,7 +150,7 @@ def _options_in(url: re.Match[str]) -> dict[str, str]:
         option = option.lower()
         if _IGNORED.fullmatch(option) or (_DEMANDS.fullmatch(option) and not value):
             continue
-        # SQLAlchemy repeats these two, where libpq has lists.
+        # For several hosts, SQLAlchemy writes host=a&host=b where libpq writes host=a,b.
         repeated = option in ("host", "port") and option in options
         options[option] = f"{options[option]},{value}" if repeated else value
     return options
@@ -190,7 +192,7 @@ def _take_hosts(authority: str, options: dict[str, str]) -> list[Host]:
 
 
 def _host_before_path(text: str) -> tuple[str, str]:
-    # Only digits are decoded for now, because an encoded colon or bracket is part of a name.
+    # Decode only digits before splitting, because an encoded colon or bracket is part of a name.
     match = _HOST.fullmatch(re.sub(r"%3([0-9])", r"\1", text))
     if match is None:
         raise _Refusal(_MALFORMED)
@@ -206,8 +208,8 @@ def _listed_host(text: str) -> tuple[str, str]:
 
 
 def _take_connect_timeout(options: dict[str, str]) -> float | None:
-    asyncpgs = options.pop("timeout", None)
-    text = options.pop("connect_timeout", asyncpgs)
+    asyncpg_spelling = options.pop("timeout", None)
+    text = options.pop("connect_timeout", asyncpg_spelling)
     if text is None:
         return None
     if not re.fullmatch(r"\s*-?[0-9]+(\.[0-9]*)?\s*", text):
@@ -216,7 +218,7 @@ def _take_connect_timeout(options: dict[str, str]) -> float | None:
     return float(text) if float(text) > 0 else _LONGEST_CONNECT_TIMEOUT
 
 
-def _take_target(options: dict[str, str]) -> bool:
+def _take_needs_primary(options: dict[str, str]) -> bool:
     wanted = options.pop("target_session_attrs", None) or os.environ.get("PGTARGETSESSIONATTRS")
     wanted = (wanted or "any").lower()
     if wanted not in ("any", "primary", "read-write"):
@@ -227,7 +229,7 @@ def _take_target(options: dict[str, str]) -> bool:
     return wanted != "any"
 
 
-def _settle_tls(options: dict[str, str]) -> None:
+def _choose_sslmode(options: dict[str, str]) -> None:
     """Leave at most one `sslmode`, the strongest that any option asks for."""
     modes = []
     for option in ("sslmode", "ssl", "requiressl"):
@@ -244,7 +246,7 @@ def _settle_tls(options: dict[str, str]) -> None:
 
 
 def _replace_channel_binding(options: dict[str, str], hosts: list[Host]) -> None:
-    """asyncpg has none. A verified certificate keeps out a man in the middle as well."""
+    """asyncpg has no channel binding, so verify the certificate. That too stops an impostor."""
     wanted = options.pop("channel_binding", "prefer").lower()
     if wanted in ("disable", "prefer"):
         return

@@ -59,14 +59,14 @@ def _table_steps(from_version: int) -> list[str]:
 
 
 async def installed_version(database: Database) -> int:
-    """0 if there is no outbox in the schema. It takes no lock on any table."""
+    """Return the schema's version, or 0 if it holds no outbox. This locks no table."""
     if not await database.value("is_installed", database.schema):
         return 0
     return int(await database.value("schema_version"))
 
 
 async def ensure_schema(database: Database, *, migrate: bool) -> bool:
-    """Raise `SchemaError` unless the schema serves this release, or can. True if it changed."""
+    """Migrate if allowed, and raise unless the schema then serves this release. True if changed."""
     version = await installed_version(database)
     changed = False
     renamed = await _renamed(database) if version >= VERSION else None
@@ -93,7 +93,7 @@ async def ensure_schema(database: Database, *, migrate: bool) -> bool:
 
 
 async def _renamed(database: Database) -> str | None:
-    """The complaint, if its functions still look for their tables under an earlier name."""
+    """Return the error's text if the schema was renamed and its functions use the old name."""
     try:
         await database.run("require_home")
     except asyncpg.PostgresError as error:
@@ -113,7 +113,7 @@ async def _upgrade(database: Database, connection: Connection, *, restate_functi
     try:
         async with asyncio.timeout(MAX_TIMEOUT), database.transaction(connection):
             await connection.execute(statement("begin_migration", schema), timeout=MAX_TIMEOUT)
-            # Asked again: another process may have migrated while this one waited for the lock.
+            # Read the version again: another process may have migrated while we waited to lock.
             version = await value("schema_version") if await value("is_installed", schema) else 0
             if version > VERSION or (version == VERSION and not restate_functions):
                 return False

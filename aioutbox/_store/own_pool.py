@@ -1,8 +1,9 @@
 """The two connections of an outbox on a URL, and who gets one next.
 
-Listening costs no connection: the one that listens is lent out between its own statements.
-The relay's vital statements take whichever is free first. All others are guests, such as `Admin`
-and pruning, and together hold only one. If the server gives no second connection, all share one.
+Listening needs no connection of its own, because the listening connection also runs statements.
+A vital statement, on which delivery depends, takes whichever connection is free first. Other
+statements, such as those of `Admin` and pruning, together hold at most one connection while a
+relay runs. If the server refuses a second connection, all statements share the first.
 """
 
 import asyncio
@@ -17,13 +18,15 @@ import asyncpg
 from aioutbox._store.backoff import Backoff
 
 _Connect: TypeAlias = Callable[[], Awaitable["asyncpg.Connection[Any]"]]
-_Holder: TypeAlias = Literal["relay", "guest"]
+_Holder: TypeAlias = Literal["vital", "other"]
 
 _SIZE = 2
 
 
 @dataclass(eq=False, slots=True)
 class Seat:
+    """A place for one connection."""
+
     connection: "asyncpg.Connection[Any] | None" = None
     """None until its first holder has connected."""
     holder: _Holder | None = None
@@ -33,7 +36,7 @@ class Seat:
 
 
 class OwnPool:
-    """asyncpg's pool would not do: it tries a refused connection again while another is idle."""
+    """asyncpg's pool would retry a connection that the server refuses, even with another idle."""
 
     def __init__(self) -> None:
         self._seats: list[Seat] = []
@@ -55,7 +58,7 @@ class OwnPool:
                 self.retire(*self._seats)
 
     def distrust(self) -> None:
-        """The listening connection is left to its listener, which checks it all the time."""
+        """Replace the connections, except the listening one, which its listener keeps checking."""
         self.retire(*(seat for seat in self._seats if not seat.listens))
 
     def retire(self, *seats: Seat) -> None:
@@ -66,7 +69,7 @@ class OwnPool:
     @asynccontextmanager
     async def any_seat(self, connect: _Connect, *, vital: bool) -> AsyncIterator[Seat]:
         """The wait has no deadline of its own, because each statement ahead of it has one."""
-        holder: _Holder = "relay" if vital else "guest"
+        holder: _Holder = "vital" if vital else "other"
         with self.kept_open():
             self._serves_relay |= vital
             while True:
@@ -77,20 +80,20 @@ class OwnPool:
 
     @asynccontextmanager
     async def turn_on(self, seat: Seat) -> AsyncIterator[None]:
-        async with self._held("relay", lambda: None if seat.holder else seat):
+        async with self._held("vital", lambda: None if seat.holder else seat):
             yield
 
     def _choose(self, holder: _Holder) -> Seat | None:
         seats = self._seats
-        is_guest = holder == "guest"
-        if is_guest and self._serves_relay and any(seat.holder == "guest" for seat in seats):
+        is_other = holder == "other"
+        if is_other and self._serves_relay and any(seat.holder == "other" for seat in seats):
             return None
         free = [seat for seat in seats if seat.holder is None]
         best = min(free, key=lambda seat: seat.listens, default=None)
-        # A guest leaves the listening connection to the relay, if there can be another.
-        if best and not (is_guest and best.listens):
+        # Leave the listening connection to vital statements, if a second one can be opened.
+        if best and not (is_other and best.listens):
             return best
-        # One attempt at a time, or two could both be refused the server's last slot.
+        # Connect one at a time. If two raced for the server's last slot, both could be refused.
         connecting = any(seat.connection is None for seat in seats)
         if not seats or (len(seats) < _SIZE and self._may_grow and not connecting):
             seats.append(Seat())
@@ -98,18 +101,19 @@ class OwnPool:
         return best if len(seats) < _SIZE else None
 
     async def _open(self, seat: Seat, connect: _Connect) -> bool:
-        """False if that failed, but there is another connection to wait for."""
+        """Connect. If that fails and there is another connection to wait for, return False."""
         try:
             seat.connection = await connect()
         except Exception as error:
             if self._seats == [seat]:
-                # Or each would wait for all the failures ahead of it.
+                # Fail the waiting callers too. Otherwise each would sit through every failure
+                # ahead of it in the queue.
                 for future in self._waiting:
                     if not future.done():
                         future.set_exception(error)
                 raise
             self._may_grow = False
-            self._refusals.try_turn()
+            self._refusals.begin_pause()
             asyncio.get_running_loop().call_later(self._refusals.left, self._allow_growth)
             return False
         self._hand_out()
@@ -130,13 +134,13 @@ class OwnPool:
             yield await future
         finally:
             del self._waiting[future]
-            # Also if the caller was cancelled just as it was given a seat.
+            # Free the seat even if the caller was cancelled just as it got the seat.
             if future.done() and not future.cancelled() and future.exception() is None:
                 future.result().holder = None
                 self._hand_out()
 
     def _hand_out(self) -> None:
-        """In the order of asking, so that a busy loop cannot keep a connection to itself."""
+        """Serve callers in the order of asking, so that no busy loop keeps a connection."""
         for seat in [seat for seat in self._seats if seat.holder is None]:
             if seat.connection is not None and seat.retired:
                 seat.connection.terminate()

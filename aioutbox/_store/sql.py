@@ -8,7 +8,7 @@ from aioutbox._options import quoted_schema
 
 SQL_FILES = files("aioutbox._store")
 VERSION = 1 + len(list((SQL_FILES / "migrations").iterdir()))
-"""The schema version that this release installs. Each migration leads to the next, from 1."""
+"""The schema version that this release installs. Each migration adds one to version 1."""
 
 
 @cache

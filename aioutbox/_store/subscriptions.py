@@ -28,6 +28,7 @@ def is_unknown(error: BaseException) -> bool:
 
 @contextmanager
 def refusals() -> Iterator[None]:
+    """Raise `ConfigurationError` if the database refuses a subscription as it was described."""
     try:
         yield
     except asyncpg.PostgresError as error:

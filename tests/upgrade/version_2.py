@@ -133,13 +133,6 @@ class OldRelay:
     async def store_retention(self, seconds):
         await self._pool.execute("SELECT aioutbox.store_retention($1, $2)", self._name, seconds)
 
-    async def store_first_retention(self):
-        await self._pool.execute(
-            "INSERT INTO aioutbox.setting AS s (retention) VALUES ($1) ON CONFLICT (only_row)"
-            " DO UPDATE SET retention = excluded.retention WHERE s.retention IS NULL",
-            7 * 86400.0,
-        )
-
     async def heartbeat(self, lease=600.0):
         beat = {"id": self._id, "name": "old", "subscription": self._name, "lease": lease}
         beat |= {"wakeups": "disabled", "keep": self._live(), "next_token": 0}

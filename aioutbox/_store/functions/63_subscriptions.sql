@@ -4,7 +4,7 @@
 CREATE OR REPLACE FUNCTION lock_subscriptions() RETURNS boolean LANGUAGE sql
 RETURN require_read_committed() AND pg_advisory_xact_lock(1634299775, gate()) IS NOT NULL;
 
--- Both are NULL for every topic.
+-- The topic patterns, and one regular expression for all of them. With "*", both are NULL.
 CREATE OR REPLACE FUNCTION topics_and_pattern(patterns jsonb, OUT topics text[], OUT pattern text)
 LANGUAGE plpgsql AS $$
 BEGIN
@@ -13,7 +13,7 @@ BEGIN
     INTO topics, pattern FROM jsonb_each_text(patterns) p WHERE NOT patterns ? '*';
 END $$;
 
--- The topic patterns that have a set such as [a-z], or those that have none, as patterns for LIKE.
+-- Translates topic patterns for LIKE: either those that have a set such as [a-z], or the others.
 -- LIKE knows no sets, so whatever lies between the outermost brackets becomes a wildcard.
 CREATE OR REPLACE FUNCTION likes_of(topics text[], with_sets boolean) RETURNS text[]
 LANGUAGE sql IMMUTABLE RETURN ARRAY(
@@ -21,7 +21,7 @@ LANGUAGE sql IMMUTABLE RETURN ARRAY(
                      '*?', '%_')
     FROM unnest(topics) topic WHERE (topic ~ '[[].*]') = with_sets);
 
--- Writes run the expression, so one that does not compile must never be stored.
+-- Writes run the regular expression and would fail on a bad one, so it is tried here first.
 CREATE OR REPLACE FUNCTION store_topics(sub integer, its_topics text[], its_pattern text)
 RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
@@ -40,9 +40,10 @@ EXCEPTION WHEN invalid_regular_expression THEN
     USING ERRCODE = 'AO012';
 END $$;
 
--- The caller holds the lock. Before there is any subscription, records wait under the id 0. So the
--- very first gets that id if it takes every topic, and then no record has to be moved. It does not
--- while a writer is open, since the topics of that one's records could not be shared.
+-- The caller holds lock_subscriptions(). Until there is a subscription, records wait under the id 0.
+-- If the first subscription takes every topic it gets that id, so that no record has to be moved.
+-- The exception is while a writer's transaction is open. We cannot see that writer's topics to note
+-- them as shared, so the subscription gets the id 1 and a backfill.
 CREATE OR REPLACE FUNCTION create_subscription(its_name text, patterns jsonb) RETURNS integer
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -72,9 +73,9 @@ BEGIN
     RETURN sub;
 END $$;
 
--- What the start of a relay stores. It takes no pattern away, and writes only if something is new.
--- Only an application creates a subscription beside others, or changes one. Any relay may say that
--- topics are routed. Returns the subscription as JSON.
+-- Stores a relay's subscription when the relay starts, and returns it as JSON. It may add patterns
+-- but never removes one, and it writes only if something is new. A relay of `aioutbox run --broker`
+-- is not an application: it may only create the first subscription, or mark one as routed.
 CREATE OR REPLACE FUNCTION join_subscription(admitted boolean, wanted text) RETURNS text
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -84,7 +85,7 @@ DECLARE
     added record;
     others text;
 BEGIN
-    SELECT *, make_interval(secs => w.give_up_after) AS patience INTO me
+    SELECT *, make_interval(secs => w.give_up_after) AS lifetime INTO me
     FROM json_to_record(wanted::json) w(
         name text, patterns jsonb, give_up_after float8, routed boolean, retention float8,
         is_application boolean, needs_own boolean);
@@ -113,20 +114,20 @@ BEGIN
     END IF;
     IF NOT me.is_application THEN
         me.routed := me.routed OR its.routed;
-        me.patience := its.give_up_after;
+        me.lifetime := its.give_up_after;
         me.retention := NULL;
     END IF;
     me.retention := coalesce(me.retention, its.retention);
     IF (its.routed, its.give_up_after, its.retention)
-        IS DISTINCT FROM (me.routed, me.patience, me.retention) THEN
-        UPDATE subscription s SET routed = me.routed, give_up_after = me.patience, retention = me.retention
+        IS DISTINCT FROM (me.routed, me.lifetime, me.retention) THEN
+        UPDATE subscription s SET routed = me.routed, give_up_after = me.lifetime, retention = me.retention
         WHERE s.id = its.id;
     END IF;
     RETURN (SELECT json_build_object('topics', s.topics, 'has_retention', s.retention IS NOT NULL)
             FROM subscription s WHERE s.id = its.id);
 END $$;
 
--- The id of a relay's subscription. One of the same name that was created since is another.
+-- The id of a relay's subscription. Raises if it was removed, even if a new one has the same name.
 CREATE OR REPLACE FUNCTION subscription_of_relay(me bigint, its_name text) RETURNS integer
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -142,7 +143,7 @@ BEGIN
     RETURN sub;
 END $$;
 
--- Set the patterns exactly. With `since`, its backfill also gives it the history.
+-- Replaces the subscription's patterns. With `since`, its backfill also gives it the history.
 CREATE OR REPLACE FUNCTION subscribe(its_name text, patterns text, since timestamptz) RETURNS text
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -158,7 +159,7 @@ BEGIN
     RETURN describe_backfill(sub);
 END $$;
 
--- Its deliveries are left to `abandon`. False if there is none of that name.
+-- Returns false if there is no such subscription. abandon() ends its deliveries afterwards.
 CREATE OR REPLACE FUNCTION unsubscribe(its_name text) RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
     locked boolean := lock_subscriptions();
@@ -179,9 +180,9 @@ BEGIN
     RETURN pg_notify(channel(), '') IS NOT NULL;
 END $$;
 
--- End a batch of the deliveries of each removed subscription, and count them. Pruning calls it too,
--- for those that were committed after the removal. One that a relay still holds stays, because its
--- publish may yet start, and an erase must know that.
+-- Ends a batch of the deliveries of each removed subscription, and returns how many. Pruning calls
+-- this too, for deliveries that were committed after the removal. A delivery that a relay still holds
+-- is left alone, because its publish may yet start, and an erase must know that.
 CREATE OR REPLACE FUNCTION abandon() RETURNS integer LANGUAGE plpgsql AS $$
 DECLARE
     began boolean := require_read_committed();
@@ -190,7 +191,7 @@ DECLARE
             SELECT ctid AS tid FROM queue
             WHERE subscription = r.id AND (claim IN (SELECT c.token FROM live_claims() c)) IS NOT TRUE
             ORDER BY seq LIMIT 10000 FOR UPDATE SKIP LOCKED) b);
-    -- Asked again, or a claim that held one of them a moment ago would be missed.
+    -- Read the claims again now that the rows are locked, or we could miss a claim just made.
     live bigint[] := ARRAY(SELECT c.token FROM live_claims() c);
     ended integer;
 BEGIN
@@ -199,7 +200,7 @@ BEGIN
     INTO ended FROM (
         SELECT q.subscription + 0 AS sub, array_agg(q.seq) AS seqs, array_agg(q.claim) AS claims
         FROM queue q WHERE q.ctid = ANY (locked) AND (q.claim = ANY (live)) IS NOT TRUE GROUP BY 1) s;
-    -- No relay would ever look at these.
+    -- A removed subscription has no relay that would clear its keys from recheck.
     DELETE FROM recheck r WHERE r.subscription NOT IN (SELECT s.id FROM subscription s);
     RETURN coalesce(ended, 0);
 END $$;

@@ -1,8 +1,8 @@
 -- Which records a backfill owes its subscription, and which deliveries must wait for them.
 
--- The transactions of this database that may yet commit a record by the subscriptions as they were:
--- those that have written one, and those that hold a snapshot. A prepared one has no pid, and goes
--- by its id, which outlasts a restart.
+-- The transactions that may still commit a record for the subscriptions as they were before a change.
+-- These are the transactions that have written a record or that hold a snapshot. A prepared
+-- transaction has no pid, so it is named by its id, which outlasts a restart.
 CREATE OR REPLACE FUNCTION possible_writers() RETURNS TABLE (transaction text, pid integer)
 LANGUAGE plpgsql AS $$
 BEGIN
@@ -22,7 +22,7 @@ BEGIN
       AND h.virtualtransaction IN (SELECT w.virtualtransaction FROM held w WHERE w.writes);
 END $$;
 
--- Those of a backfill's writers that are still open. With NULL, all that are open now.
+-- Returns which of the given transactions are still open. Given NULL, it returns all possible writers.
 CREATE OR REPLACE FUNCTION still_open(writers jsonb) RETURNS jsonb LANGUAGE plpgsql AS $$
 DECLARE
     open jsonb;
@@ -39,6 +39,7 @@ BEGIN
             WHERE writers IS NULL OR writers ? o.key OR o.value = 'null' AND may_be_prepared);
 END $$;
 
+-- The regular expression for the topics that a subscription takes.
 CREATE OR REPLACE FUNCTION takes(sub integer) RETURNS SETOF text LANGUAGE sql STABLE
 BEGIN ATOMIC
     SELECT coalesce(s.pattern, '') FROM subscription s WHERE s.id = sub;
@@ -53,7 +54,7 @@ BEGIN ATOMIC
       AND NOT t.topic ~ ALL (job.had);
 END;
 
--- No record that was written before this time is owed. NULL if none is.
+-- The earliest time at which an owed record can have been written. NULL if nothing is owed.
 CREATE OR REPLACE FUNCTION owed_since(job backfill) RETURNS timestamptz LANGUAGE sql STABLE
 RETURN least(job.since, (SELECT min(t.since) FROM gained_topics(job) t));
 
@@ -67,14 +68,15 @@ BEGIN ATOMIC
        OR l.created_at >= (SELECT t.since FROM gained_topics(job) t WHERE t.topic = l.topic COLLATE "C");
 END;
 
--- A claim's rows must not overtake an earlier record of their key that the backfill has yet to give.
--- So those are put off, and the backfill brings them back. Returns the rows that may go.
+-- A claimed row must not overtake an earlier record of its key that the backfill has yet to give.
+-- This puts such rows off until the backfill brings them back, and returns the rows that may go now.
 CREATE OR REPLACE FUNCTION put_off_for(job backfill, claimed tid[]) RETURNS tid[]
 LANGUAGE plpgsql AS $$
 DECLARE
     too_early tid[];
 BEGIN
-    -- A writer that has just ended may have left a record anywhere. The next step will find out.
+    -- A writer that has just ended may have committed a record of any key. So no row may go until
+    -- the backfill's next step has noticed that.
     IF still_open(job.waits_for) IS DISTINCT FROM job.waits_for THEN
         RETURN NULL;
     END IF;
@@ -99,7 +101,7 @@ BEGIN
     RETURN nullif(ARRAY(SELECT unnest(claimed) EXCEPT SELECT unnest(too_early)), '{}');
 END $$;
 
--- What put_off_for() has put off becomes due at once, even for a drain that began earlier.
+-- Makes the rows that put_off_for() delayed due at once, even for a drain that began earlier.
 CREATE OR REPLACE FUNCTION bring_back(sub integer) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     UPDATE queue q SET due = 'epoch', turn = next_seq() WHERE q.ctid = ANY (ARRAY(

@@ -1,15 +1,17 @@
 -- A backfill gives a subscription records that were written before it took their topics: unrouted
--- ones, those of shared topics, and history. It is stored, so whoever takes the next step goes on
--- where the last one stopped.
+-- records, those of shared topics, and history. Its progress is stored, so any process can take the
+-- next step.
 --
--- It reads the log in a pass. A transaction that was open when it began may still write by the old
--- patterns, so the pass starts again whenever one of those ends, and the last of them ends the work.
+-- A backfill makes a pass through the log. Transactions that were open when the backfill began may
+-- still write by the old patterns. So a new pass starts whenever one of them ends, and the backfill
+-- is finished by the pass that follows the last of them.
 
 -- Start a backfill, or widen the one that is under way. The caller holds lock_subscriptions().
 CREATE OR REPLACE FUNCTION open_backfill(sub integer, old_pattern text, history_since timestamptz)
 RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
-    -- Before what pruning has forgotten, nobody knows which records the subscription has had.
+    -- Once pruning has deleted a subscription's done entries, we cannot tell which of those records
+    -- it has had. So the history begins after them.
     PERFORM keep_pruning_away();
     IF history_since IS NOT NULL THEN
         history_since := greatest(history_since, (
@@ -38,8 +40,9 @@ BEGIN
     ON CONFLICT (topic) DO UPDATE SET since = least(t.since, excluded.since), until = excluded.until;
 END $$;
 
--- Those of the owed records that are still unrouted, or that the subscription has not had and may
--- still get. A delivery that another subscription gave up on says nothing about the record.
+-- Returns which of the wanted records to give: those that are still unrouted, and those that the
+-- subscription has not had and that are not erased, cancelled or expired. It makes no difference
+-- that another subscription gave up on a record.
 CREATE OR REPLACE FUNCTION new_to(job backfill, wanted uuid[]) RETURNS uuid[]
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
@@ -55,7 +58,7 @@ BEGIN
                    l.erased OR l.cancelled OR l.expires_at <= now() AS is_over,
                    l.created_at <= forgotten_until AND l.topic = ANY (forgotten_topics) AS may_have_had,
                    (SELECT q.subscription FROM deliveries_of(l.id, l.seq || l.replays) q
-                    WHERE q.subscription + 0 IN (sub, nobody) LIMIT 1) AS waits_for
+                    WHERE q.subscription + 0 IN (sub, nobody) LIMIT 1) AS queued_for
             FROM log l WHERE l.id = ANY (wanted)
         ), ended AS MATERIALIZED (
             SELECT unnest(d.ids) AS id, unnest(d.seqs) AS seq,
@@ -67,20 +70,20 @@ BEGIN
                    OR d.subscription = nobody
                    OR d.at < (SELECT s.created_at FROM subscription s WHERE s.id = d.subscription))
         )
-        SELECT f.id FROM found f WHERE f.waits_for IS NULL AND (f.is_over OR f.may_have_had) IS NOT TRUE
+        SELECT f.id FROM found f WHERE f.queued_for IS NULL AND (f.is_over OR f.may_have_had) IS NOT TRUE
         EXCEPT
         SELECT f.id FROM found f, unnest(f.seqs) s
         WHERE ((f.id, s) IN (SELECT e.id, e.seq FROM ended e WHERE e.is_final)) IS TRUE
            OR f.is_history IS NOT TRUE AND ((f.id, s) IN (SELECT e.id, e.seq FROM ended e)) IS TRUE
         UNION ALL
-        SELECT f.id FROM found f WHERE f.waits_for = nobody);
+        SELECT f.id FROM found f WHERE f.queued_for = nobody);
 END $$;
 
 -- Give records to a subscription: move each one's unrouted row, or else copy it from the log. They
 -- keep their seqs, and so their order. Returns how many were copied.
 CREATE OR REPLACE FUNCTION give(sub integer, ids uuid[]) RETURNS integer LANGUAGE plpgsql AS $$
 DECLARE
-    patience interval := (SELECT s.give_up_after FROM subscription s WHERE s.id = sub);
+    lifetime interval := (SELECT s.give_up_after FROM subscription s WHERE s.id = sub);
     nobody integer := (SELECT * FROM unrouted());
     copied integer;
 BEGIN
@@ -96,7 +99,7 @@ BEGIN
         UPDATE queue q
         SET subscription = sub, turn = p.turn,
             state = CASE q.state WHEN 'fresh' THEN 'ready' ELSE q.state END,
-            expires_at = least(q.expires_at, greatest(q.ready_at, now()) + patience)
+            expires_at = least(q.expires_at, greatest(q.ready_at, now()) + lifetime)
         FROM placed p, place_of(nobody, p.unrouted_seq) tid WHERE q.ctid = tid
     )
     INSERT INTO queue (subscription, seq, turn, id, topic, tenant, key_hash, size, ready_at, due,
@@ -104,13 +107,13 @@ BEGIN
     SELECT sub, p.seq, p.turn, p.id, p.topic, p.tenant, p.key_hash, p.size, p.ready_at,
            nullif(p.ready_at, now()),
            CASE WHEN p.ready_at > now() THEN 'due'::delivery_state ELSE 'ready' END,
-           least(p.expires_at, p.ready_at + patience)
+           least(p.expires_at, p.ready_at + lifetime)
     FROM placed p WHERE p.unrouted_seq IS NULL;
     GET DIAGNOSTICS copied = ROW_COUNT;
     RETURN copied;
 END $$;
 
--- Go through the next stretch of the pass, and once more through the records that were locked.
+-- Give the next stretch of the pass, and try again the records that were locked last time.
 CREATE OR REPLACE FUNCTION sweep(INOUT job backfill) LANGUAGE plpgsql AS $$
 DECLARE
     -- The records of one write share a time, and are never split.
@@ -125,7 +128,8 @@ DECLARE
         SELECT o.id FROM owed(job) o WHERE o.id = ANY (job.locked)));
     ours uuid[];
 BEGIN
-    -- A cancel with an older snapshot would not see the new delivery. The update makes it fail.
+    -- A cancel with an older snapshot would not see the new delivery. This update changes no value,
+    -- but it makes such a cancel fail with a serialization error.
     WITH touched AS (
         UPDATE log l SET tried = l.tried WHERE l.ctid = ANY (ARRAY(
             SELECT ctid FROM log WHERE id = ANY (wanted) FOR UPDATE SKIP LOCKED))
@@ -133,7 +137,7 @@ BEGIN
     )
     SELECT coalesce(array_agg(t.id), '{}') INTO ours FROM touched t;
     job.locked := ARRAY(SELECT unnest(wanted) EXCEPT SELECT unnest(ours) ORDER BY 1);
-    -- Asked again, now that no cancel, erase, replace or replay can come between.
+    -- Check again, now that our locks keep out every cancel, erase, replace and replay.
     ours := new_to(job, ARRAY(SELECT o.id FROM owed(job) o WHERE o.id = ANY (ours)));
     job.given := job.given + give(job.subscription, ours);
     job.next := stretch_end;
@@ -167,6 +171,7 @@ BEGIN
         PERFORM bring_back(sub);
     END IF;
     IF job.next IS NULL AND job.locked = '{}' AND job.waits_for = '{}' THEN
+        -- The backfill is finished. This sets every other field to NULL.
         SELECT sub, job.given INTO job;
     END IF;
     UPDATE backfill b
@@ -176,7 +181,7 @@ BEGIN
     RETURN wake_relays() IS NOT NULL;
 END $$;
 
--- What `subscribe` follows, as JSON.
+-- The backfill's progress as JSON, which Admin.subscribe() polls.
 CREATE OR REPLACE FUNCTION describe_backfill(sub integer) RETURNS text LANGUAGE sql STABLE
 RETURN (SELECT json_build_object('id', b.subscription, 'given', b.given,
                                  'filling', b.since IS NOT NULL, 'waits_for', b.waits_for)::text

@@ -3,16 +3,16 @@
 SELECT set_config('aioutbox.search_path', current_setting('search_path'), true),
        set_config('aioutbox.lock_timeout', current_setting('lock_timeout'), true);
 SET LOCAL search_path = {schema}, pg_temp;
--- One migration at a time. The wait for that is long; the wait for a table, which would queue the
--- application's writes behind it, is short.
+-- Only one migration runs at a time, and it may wait long for another. It waits only briefly for a
+-- table, because the application's writes queue up behind that wait.
 SET LOCAL lock_timeout = '50s';
 SELECT pg_advisory_xact_lock(
     1634299766, hashtext((parse_ident(current_setting('search_path'), false))[1]));
 SET LOCAL lock_timeout = '2s';
 
 -- name: apply_steps
--- Only a block can skip statements. It reads the schema's name from the search_path, because a name
--- that was spelled here could end the block's quotes.
+-- The steps are in a DO block so that they can be skipped. The block reads the schema's name from
+-- the search_path, because a name that was written out here could end the block's quotes.
 DO $migration$
 DECLARE
     home text := quote_ident((parse_ident(current_setting('search_path'), false))[1]);
@@ -42,16 +42,16 @@ BEGIN
 END $migration$;
 
 -- name: lock_tables
--- Writers and relays lock the tables in different orders, so whoever waits for us may hold a table
--- that we still need. Each attempt therefore first closes a gate, at which most of them wait with
--- no table locked, and lets everything go if the rest is not free soon. No gate suits every
--- caller, so two take turns.
+-- Writers and relays lock the tables in different orders, so a session that waits for us may hold a
+-- table that we still need. Each attempt therefore begins with a barrier: a lock at which most
+-- sessions wait before they hold any table. If the tables are not free soon after, the attempt
+-- releases everything. No barrier stops every kind of session, so attempts alternate between two.
 DO $$
 DECLARE
-    gates text[] := ARRAY[
-        -- Relays can still read. It does not suit a session's first write, which reads beforehand.
+    barriers text[] := ARRAY[
+        -- Relays can still read. This stops a session's first write too late, since that reads first.
         'LOCK log IN EXCLUSIVE MODE',
-        -- A sequence has no LOCK. It does not suit cancel and replace, which begin with the log.
+        -- This is how to lock a sequence. It stops cancel and replace too late: they lock the log first.
         'ALTER SEQUENCE queue_seq OWNER TO '
             || (SELECT c.relowner::regrole FROM pg_class c WHERE c.oid = 'queue_seq'::regclass)];
     -- Each table that a migration alters must be listed here. The installed version may lack some.
@@ -64,28 +64,28 @@ DECLARE
     last_wait_at timestamptz;
     wanted text;
 BEGIN
-    -- Autovacuum gives way only to a long wait. This one holds up nobody else.
+    -- Autovacuum gives way only to a long wait, so wait for it in a mode that blocks no writer.
     EXECUTE 'LOCK log, ' || array_to_string(tables, ', ') || ' IN SHARE UPDATE EXCLUSIVE MODE';
     LOOP
         -- A session that has waited for deadlock_timeout is aborted if we are then waiting for it.
-        -- It could be the application's, so we wait for a table only well before that time.
+        -- That session could be the application's, so we stop waiting well before that time.
         last_wait_at := clock_timestamp() + current_setting('deadlock_timeout')::interval / 2;
         wanted := NULL;
         BEGIN
-            EXECUTE gates[1];
+            EXECUTE barriers[1];
             SET LOCAL lock_timeout = '100ms';
             FOREACH wanted IN ARRAY 'log IN EXCLUSIVE MODE'::text || tables LOOP
                 EXECUTE 'LOCK ' || wanted
                     || CASE WHEN clock_timestamp() > last_wait_at THEN ' NOWAIT' ELSE '' END;
             END LOOP;
-            -- Only readers can still hold it. NOWAIT would fail because of those at the gate.
+            -- Only readers can still hold the log. NOWAIT would fail, since others wait at the barrier.
             LOCK log;
             EXIT;
         EXCEPTION WHEN lock_not_available THEN
             IF wanted IS NULL OR clock_timestamp() > give_up_at THEN
                 RAISE;
             END IF;
-            gates := ARRAY[gates[2], gates[1]];
+            barriers := ARRAY[barriers[2], barriers[1]];
         END;
     END LOOP;
     PERFORM set_config('lock_timeout', usual_wait, true);

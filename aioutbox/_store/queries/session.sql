@@ -6,7 +6,8 @@ SELECT pg_backend_pid();
 SELECT current_setting('transaction_read_only')::boolean;
 
 -- name: begin
--- For databases and pools whose own settings do not suit. A frozen client loses its locks.
+-- Overrides the isolation level and the timeout of the database or the pool. The last setting ends
+-- the session of a client that freezes, so that its locks are released.
 BEGIN ISOLATION LEVEL READ COMMITTED;
 SET LOCAL statement_timeout = '60s';
 SET LOCAL idle_in_transaction_session_timeout = '5s';

@@ -1,6 +1,7 @@
 -- name: written
--- A visible row whose transaction is still in progress is our own, in a savepoint or not. xmin has
--- only 32 bits, so the whole id is found by its distance from ours, which no savepoint precedes.
+-- If we can see a row whose transaction is still in progress, then we wrote it, perhaps in a
+-- savepoint. pg_xact_status() needs a 64-bit id, and xmin has only 32 bits. A savepoint's id is never
+-- below its transaction's, so we add xmin's distance from our own id to that id.
 SELECT coalesce(json_agg(json_build_object(
     'id', l.id, 'topic', l.topic, 'payload', encode(l.payload, 'hex'), 'key', l.key,
     'headers', l.headers, 'content_type', l.content_type, 'tenant', l.tenant,
@@ -17,8 +18,8 @@ WHERE ($1::boolean OR CASE WHEN l.created_at >= now() AND later.distance < 21474
 -- name: with_tables_locked
 -- Runs {steps} in the outbox's schema, while no relay can change {tables}.
 -- A block takes no parameters, so the schema's name comes in hexadecimal, which needs no quoting.
--- A relay locks the tables in its own order. To wait for one while holding another would be a
--- deadlock, so each wait is brief, and if one fails all are let go.
+-- A relay locks the tables in another order, which could deadlock with us. So we wait only briefly
+-- for each table. If a wait fails, we release all of them and try again.
 DO $$
 DECLARE
     home regnamespace := quote_ident(convert_from(decode('{schema_hex}', 'hex'), 'UTF8'));
