@@ -118,6 +118,8 @@ class Loop:
         return changed
 
     def _end_settle(self, batch: Batch, settled: Settled) -> None:
+        # A batch whose own settle failed may have gone along with a claim.
+        self._reporter.succeeded("settle")
         try:
             announce(batch, settled, self._reporter)
         finally:

@@ -42,8 +42,13 @@ class Upkeep:
     async def backfill(self) -> None:
         await self._backfilling.wait()
         self._backfilling.clear()
-        if (further := await self._store.step_backfill(self._run)) is not None:
-            self._backfilling.set()
+        further: bool | None = False
+        try:
+            further = await self._store.step_backfill(self._run)
+        finally:
+            # After an error too, or health would show that error until the next backfill.
+            if further is not None:
+                self._backfilling.set()
         if further is False:
             await asyncio.sleep(_BACKFILL_POLL)
         else:
