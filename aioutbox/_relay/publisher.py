@@ -154,7 +154,7 @@ class Publisher:
             if row.key_hash in stopped_keys:
                 continue
             error = (await self._publish_what_may_start(worker, call, [row]))[0]
-            # It has been in a call, so it must not end as one that expired untried.
+            # The refused batch held this row, so it is given back as tried even if it has expired.
             results[row.seq] = _NOT_SENT if error is _EXPIRED else error
             if isinstance(error, PermanentError | ExpiredError) and row.key_hash is not None:
                 stopped_keys.add(row.key_hash)
@@ -218,7 +218,7 @@ class Publisher:
             self._after_slice()
 
     def _cancel_stubborn_calls(self) -> None:
-        """It takes two looks, because on a blocked event loop a call has had no chance to end."""
+        """Cancel calls found overdue twice. Once may only mean that the event loop was blocked."""
         self._watch = None
         for worker in self._workers:
             if worker.task and worker.timeout and worker.timeout is worker.overdue:

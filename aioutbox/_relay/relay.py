@@ -249,7 +249,7 @@ class Relay:
         await self._reporter.flush(_FAREWELL_SECONDS)
 
     async def _run(self, name: str, *args: Any) -> Rows:
-        """If the pool or the server has none to spare, the listening connection stands in."""
+        """Run a statement. If no other connection is free, use the listening one."""
         patience = min(self._settings.lease / 10, 1) if self._waker.listening else None
         try:
             return await self._database.run(name, *args, patience=patience, vital=True)

@@ -56,7 +56,7 @@ class Beat:
     has_peers: bool
     """The subscription has other live relays, which this one can leave rows to."""
     again_in: float | None
-    """When another relay's lease would end."""
+    """Seconds until the first lease of another relay ends. None if there is no other."""
     orphans: bool
     """Locks kept it from freeing all rows of dead relays."""
 

@@ -100,7 +100,7 @@ class Line(NamedTuple):
     tenant: str
     state: str
     first: int | None
-    """The turn at which they begin. With None, the line only tells the claim not to serve them."""
+    """Its first turn. None means that if the claim finds this line, it must take no rows."""
     last: int | None = None
     """Take no row with a later turn."""
     quota: int = 0
@@ -163,7 +163,7 @@ class Claimed(NamedTuple):
     top: int
     """The last turn that had been drawn."""
     more_lines: Sequence[list[Line]] = ()
-    """A claim can find any number of lines. Those beyond the first are kept apart, in portions."""
+    """The lines after the first 1,000, in portions, so that the event loop can run in between."""
     blocked: Sequence[Blocked] = ()
     oversize: int | None = None
     """The seq of the row that did not fit."""

@@ -209,7 +209,7 @@ CREATE TABLE recheck (
     subscription integer NOT NULL,
     key_hash     bigint NOT NULL,
     id           uuid PRIMARY KEY DEFAULT gen_random_uuid(),
-    -- Relays find it by this. With the default, every claim does.
+    -- Claims read this table from a turn on. The default is the highest turn, so no claim misses it.
     turn         bigint NOT NULL DEFAULT 9223372036854775807
 );
 CREATE INDEX recheck_turn ON recheck (subscription, turn);
@@ -309,7 +309,7 @@ CREATE TABLE rest (
 );
 CREATE INDEX rest_turn ON rest (subscription, turn);
 
--- What each relay has found wrong with a flow. It is for operators: no claim obeys it.
+-- What each relay has found wrong with a flow. Health and lift_floor() read it. No claim does.
 CREATE TABLE trouble (
     subscription integer NOT NULL,
     topic        text COLLATE "C" NOT NULL,

@@ -65,7 +65,7 @@ class Breaker:
 
     def answered(self, now: float) -> None:
         self.answered_at, self._standing = now, Standing.ANSWERING
-        # A call that began before a throttle did says nothing against the throttle.
+        # A success during a throttle comes from an earlier call, so the throttle stays.
         if self.state is State.SOUND or self._throttled_until > now:
             return
         if self.only_probes:
@@ -99,7 +99,7 @@ class Breaker:
         self.state, self._standing = State.UNROUTED, Standing.DOUBTFUL
 
     def throttled(self, retry_after: float | None, now: float) -> float:
-        """Returns the rest's length. With no time given, that is how long it has been refused."""
+        """Returns the seconds to rest: `retry_after`, or else how long it has been failing."""
         self._stumble(now)
         self.state = State.THROTTLED
         if retry_after is not None and retry_after > 0:

@@ -29,7 +29,7 @@ class Flows:
         self.busy: set[Flow] = set()
         """Those that have unstarted rows, here or in the database, or that rest."""
         self.troubled: dict[Flow, None] = {}
-        """Those whose last publish failed, in the order of their last failures."""
+        """Those whose breaker is not sound, in the order of their last failures."""
         self.lanes: list[Lane] = []
         self.lanes_to_start: OrderedDict[Lane, None] = OrderedDict()
         """Those with rows that wait for a slot. They take turns too."""

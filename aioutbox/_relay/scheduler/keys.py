@@ -38,7 +38,7 @@ class Keys:
         return firsts
 
     def runs_after(self, firsts: list[Row], most: int, room: int, most_deaths: int) -> list[Row]:
-        """Takes followers, each key's up to where it leaves the flow, within `room` bytes."""
+        """Take each key's next rows, up to a suspect or another flow's row, in `room` bytes."""
         topic, tenant = firsts[0].topic, firsts[0].tenant
         taken: list[Row] = []
         for first in firsts:

@@ -52,7 +52,7 @@ class Batch(Outcomes):
     """When each of its rows' claims was sent."""
     returned_keys: set[int] = field(default_factory=set)
     frees_rows: bool = False
-    """A row in `done` was not fresh. Others may be parked behind it, so the settle is urgent."""
+    """A call's last row was not fresh. Others may be parked behind it, so the settle is urgent."""
 
     @property
     def can_go_with_claim(self) -> bool:

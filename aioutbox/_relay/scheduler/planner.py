@@ -35,7 +35,7 @@ class _Room(NamedTuple):
     held: Counter[object]
     """By party."""
     capped: set[Flow]
-    """Flows that have all the calls they may have. Their rows leave the free slots to others."""
+    """Flows that may start no more calls. Their rows are not subtracted from `spare`."""
 
     def is_open_to(self, flow: Flow) -> bool:
         is_below_its_part = self.held[flow.party] < self.for_a_party
@@ -154,7 +154,7 @@ class Planner:
 
 
 def _water_level(wants: list[int], total: int) -> int:
-    """The most that any may have, if all get equal parts and share what others leave."""
+    """The cap for each party that divides `total` fairly. What one leaves goes to the others."""
     for others, want in zip(range(len(wants), 0, -1), sorted(wants), strict=True):
         if want * others > total or others == 1:
             return total // others

@@ -48,7 +48,8 @@ BEGIN ATOMIC
     WHERE p.topic IN ('', its_topic) AND p.tenant IN ('', its_tenant) AND p.subscription IN (-1, sub);
 END;
 
--- Where a delivery is, and those after it up to `last`. While the queue is small, a plain join or
+-- The ctid of the row with this seq, or of the rows from this seq to `last`.
+-- While the queue is small, a plain join or
 -- ANY is planned as a scan of the whole subscription. The range and the order leave only a descent
 -- of the primary key.
 CREATE OR REPLACE FUNCTION place_of(sub integer, its_seq bigint, last bigint = NULL)
@@ -75,8 +76,8 @@ BEGIN ATOMIC
     ORDER BY q.state, q.seq;
 END;
 
--- The subscription's rows in this state and the later ones. For many keys, finding that there are
--- none is cheaper than a look for each.
+-- The first state, from `first_state` on, in which the subscription has a row. Empty if it has none.
+-- For many keys, finding that there is no such row is cheaper than a look for each key.
 CREATE OR REPLACE FUNCTION rows_from(sub integer, first_state delivery_state, lowest bigint)
 RETURNS SETOF delivery_state LANGUAGE sql STABLE
 BEGIN ATOMIC
@@ -116,9 +117,9 @@ BEGIN
     INTO keys, firsts
     FROM (SELECT g.key, max(g.seq) AS gone FROM unnest(keys, removed) g(key, seq) GROUP BY 1) k
     WHERE (SELECT cardinality(keys) < 50 OR 'behind' IN (SELECT * FROM rows_from(sub, 'behind', lowest)))
-      -- A key is left out if it has no parked row, or if a relay has claimed its first parked row.
-      -- That relay will call this when it settles. The claimed row must be later than the removed
-      -- one, or two relays that remove rows at once could each leave the work to the other.
+      -- Skip a key that has no parked row. After a removal, also skip a key whose first parked row
+      -- is claimed, since its relay will call this when it settles. That row must come after the
+      -- removed ones, or two relays that remove rows at once could each leave the work to the other.
       AND (SELECT (r.claim IS NOT NULL AND r.seq > k.gone) IS NOT TRUE
            FROM key_rows(sub, k.key, 'behind') r WHERE r.seq >= lowest LIMIT 1);
     IF keys IS NULL THEN

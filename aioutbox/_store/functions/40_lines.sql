@@ -1,7 +1,7 @@
 -- The first steps of a claim: learn what is new since the relay's bookmark, and lock rows.
 
--- The lowest turn that a claim with this snapshot has not seen: where the relay stopped reading, or
--- the lowest that a transaction which has ended since can have drawn.
+-- The turn to read from. That is where the relay stopped reading, or a lower turn if a transaction
+-- that was open at the last claim has now ended.
 CREATE OR REPLACE FUNCTION unseen_from(mark bookmark, seen pg_snapshot) RETURNS bigint
 LANGUAGE plpgsql AS $$
 BEGIN
@@ -76,8 +76,8 @@ BEGIN
              ORDER BY q.due LIMIT 1);
 END $$;
 
--- A time before which nothing expires, given an earlier one. It looks only a minute ahead, because
--- delivered rows with a long lifetime lie beyond that while an old snapshot is open.
+-- The first expiry from `not_before` on, or a minute from now if that is sooner. It looks no further,
+-- because under an old snapshot it would walk all the delivered rows that had a long lifetime.
 CREATE OR REPLACE FUNCTION next_expiry(sub integer, not_before timestamptz) RETURNS timestamptz
 LANGUAGE plpgsql AS $$
 DECLARE

@@ -17,7 +17,7 @@ BEGIN ATOMIC
 END;
 
 -- Parked rows go along with an earlier row of their key, whatever their flow. Each key gets an equal
--- number. When those are done the next must be unparked, which is dear, so that number is at least 32.
+-- number. That is at least 32 if the claim has room, because the next parked row will need a costly unpark.
 CREATE OR REPLACE FUNCTION lock_followers(
     who claimant, want demand, locked tid[], lowest bigint, OUT followers tid[], OUT bytes bigint
 ) LANGUAGE plpgsql AS $$
@@ -101,8 +101,8 @@ DECLARE
     outbox record;
     blockers jsonb;
 BEGIN
-    -- A backfill adds rows with old seqs. If it still owes a key one, that key's rows are put off.
-    -- If it has given the row, find_blockers() must see it, so `lowest` is set back to 0.
+    -- A backfill adds rows with old seqs. Keys that may still get such a row are put off.
+    -- Rows that it has already added may lie below `lowest`, so that is set back to 0.
     SELECT s.epoch, b AS job INTO outbox
     FROM subscription s JOIN backfill b ON b.subscription = s.id WHERE s.id = sub;
     IF (outbox.job).began_at IS NOT NULL THEN

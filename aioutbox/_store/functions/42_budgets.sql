@@ -24,9 +24,8 @@ BEGIN
 END $$;
 
 -- A rate limit is a clock in `rest`, which each leased row moves forward. The tenant '' stands for
--- the whole subscription. This says how many seconds the clock is ahead. No claim leaves it further
--- ahead than one row and a burst take, so if it is, a slower rate set it or the time has stepped
--- back, and it does not count.
+-- the whole subscription. This says how many seconds the clock is ahead. A lead of more than one
+-- row's time plus two bursts counts as 0. Only a slower rate, or time that stepped back, can cause it.
 CREATE OR REPLACE FUNCTION clock_lead(who claimant, its_tenant text, rate float8) RETURNS float8
 LANGUAGE sql RETURN coalesce((
     SELECT lead FROM rest r, date_part('epoch', r.until - clock_timestamp()) lead
@@ -38,7 +37,8 @@ LANGUAGE sql RETURN CASE WHEN rate IS NULL THEN 'Infinity'
     ELSE 1 + (who.burst - clock_lead(who, its_tenant, rate)) * rate END;
 
 -- The first rows that the limits allow. Two claims at once could both spend the same allowance, so
--- each takes an advisory lock, whose key names the subscription and the schema. NULL without it.
+-- each takes an advisory lock, whose key names the subscription and the schema. Returns NULL if
+-- another claim has the lock, or if no row is allowed.
 CREATE OR REPLACE FUNCTION within_rates(who claimant, locked tid[]) RETURNS tid[]
 LANGUAGE plpgsql AS $$
 BEGIN

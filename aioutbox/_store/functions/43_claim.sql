@@ -70,7 +70,7 @@ BEGIN
 END $$;
 
 -- Find lines, lock rows, add their parked followers, keep to the budgets, check key order, lease.
--- Claiming skips locked rows, and locks none that a relay holds. `request` is a claim_request as JSON.
+-- Each of those steps skips rows that are locked or leased. `request` is a claim_request as JSON.
 -- The last row of the answer holds only the report. The acknowledged rows in `done` are settled
 -- first, which saves a light load half its statements.
 CREATE OR REPLACE FUNCTION claim(admitted boolean, request text, done bigint[])

@@ -1,6 +1,6 @@
 -- Park blocked rows, so that no claim meets them again. The keys of the `stuck` ones will not move
 -- soon, so a stretch of what follows in them is parked too. It also looks after the keys in recheck
--- from the turn `recheck_from` on. True if anything changed.
+-- from the turn `recheck_from` on. True if any row was parked or became ready.
 --
 -- It is a statement of its own because it locks other relays' rows: its answer is short, so it
 -- commits even if this relay freezes.

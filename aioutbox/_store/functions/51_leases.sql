@@ -137,7 +137,7 @@ BEGIN
         FROM relay r WHERE r.id <> me.id AND r.expires_at > now());
 END $$;
 
--- The others may be asleep behind this relay's gate, or unaware of its retries.
+-- Remove the relay and free its claims. Tell the others to poll, since it may have held the gate.
 CREATE OR REPLACE FUNCTION leave(admitted boolean, me bigint) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
