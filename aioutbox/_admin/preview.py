@@ -6,7 +6,6 @@ from hashlib import sha256
 from typing import NamedTuple
 
 from aioutbox._admin.admin import Admin
-from aioutbox._admin.calls import BATCH
 from aioutbox._admin.matches import Matches, pack
 
 
@@ -24,15 +23,15 @@ async def preview(admin: Admin, matches: Matches) -> Preview:
         names = [one.name for one in await admin.subscriptions()]
         if matches.selection.subscription or len(names) < 2:
             return Preview(len(matches), {}, matches.fingerprint)
+        records, now = set(map(str, matches)), await admin._store.now()
+        unrouted, digest = set(records), sha256(matches.fingerprint.encode())
         counts: Counter[str] = Counter()
-        unrouted, digest = 0, sha256(matches.fingerprint.encode())
-        for batch in matches.batches(BATCH):
-            routed: set[str] = set()
-            for name in names:
-                ids = await admin._among(batch, replace(matches.selection, subscription=name))
-                counts[name] += len(ids)
-                routed.update(ids)
-                digest.update(name.encode() + pack(sorted(ids)))
-            unrouted += len(batch) - len(routed)
-    by_subscription = {name: count for name, count in counts.items() if count}
-    return Preview(counts.total() + unrouted, by_subscription, digest.hexdigest())
+        for name in names:
+            digest.update(name.encode())
+            selection = replace(matches.selection, subscription=name)
+            async for found in admin._search("find_ids", selection, now):
+                if ids := [id for id in found if id in records]:
+                    counts[name] += len(ids)
+                    unrouted.difference_update(ids)
+                    digest.update(pack(ids))
+    return Preview(counts.total() + len(unrouted), dict(counts), digest.hexdigest())
