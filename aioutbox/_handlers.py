@@ -43,8 +43,8 @@ class Handlers:
     Args:
         timeout: A call that takes longer is cancelled, and then retried. A `publish_timeout` on the
             `Outbox` overrides it.
-        max_concurrency: The most calls that one relay runs at once. No single topic or tenant gets
-            them all, so that a slow one cannot stop the others.
+        max_concurrency: The most calls that one relay runs at once. Some are held back from each
+            topic and tenant, so that a slow one cannot stop the others.
     """
 
     def __init__(self, *, timeout: Duration = 60, max_concurrency: int = 64) -> None:

@@ -145,7 +145,7 @@ class Discarded(Event):
 
 @dataclass(frozen=True, slots=True)
 class Expired(Event):
-    """Records are `DONE` unsent, because their time was up."""
+    """Records are `DONE` unsent, because their `expires_at` or `give_up_after` has passed."""
 
     count: int
     topic: str
@@ -177,6 +177,7 @@ class Listening(Event):
     """The relay gained or lost the connection on which it hears of commits."""
 
     active: bool
+    """True if it now has that connection. Otherwise the relay polls."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -205,7 +206,7 @@ class Backlog(Event):
     oldest_pending_age: float
     topics_down: int
     lateness: Mapping[str | None, float] = field(default_factory=dict, hash=False)
-    """The `lateness` of each subscription, and under None that of records with none."""
+    """By subscription. The key None is for records that no subscription takes."""
     topics: Sequence[TopicBacklog] = field(default=(), repr=False)
 
 

@@ -11,7 +11,11 @@ from aioutbox._record import Status
 
 
 class Outcome(StrEnum):
-    """How a delivery became done."""
+    """How a delivery became done.
+
+    An operator skips or erases a record, a writer cancels it, and a broker discards it. It expires
+    at its `expires_at`, or by the subscription's `give_up_after`.
+    """
 
     DELIVERED = "delivered"
     SKIPPED = "skipped"
@@ -92,7 +96,7 @@ class HistoryEntry:
     error: str | None
     """The attempt's error. For an ending, it is the `reason` of the delivery."""
     code: int | str | None
-    """The `code=` of the broker's error. A webhook's is its HTTP status. A success has none."""
+    """The `code` of the broker's error, such as a webhook's HTTP status. A success has none."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -172,7 +176,7 @@ class FailureGroup:
 
 @dataclass(frozen=True, slots=True)
 class Throughput:
-    """The deliveries that became done in the step that began `at`."""
+    """How many deliveries became done in one step of `Admin.throughput`, which began `at`."""
 
     at: datetime
     count: int

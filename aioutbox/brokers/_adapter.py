@@ -1,4 +1,4 @@
-"""What the adapters share: they connect on first use, once for each event loop.
+"""What the adapters share: how they connect, and how a batch goes through a connection.
 
 The caller owns the timeout and ends a call by cancelling it. Nothing here queues or retries.
 """
@@ -88,8 +88,8 @@ class _LoopState(Generic[Connection]):
     closed: bool = False
 
 
-class Adapter(ABC, Generic[Connection, Message]):
-    """A subclass supplies `_encode`, `_connect`, `_send` and `_disconnect`."""
+class LazyBroker(ABC, Generic[Connection]):
+    """Connects on first use, once for each event loop, and again when the connection breaks."""
 
     _name: ClassVar[str]
 
@@ -100,21 +100,8 @@ class Adapter(ABC, Generic[Connection, Message]):
         )
 
     @abstractmethod
-    def _encode(self, topic: str, payload: bytes, record: Delivery) -> Message:
-        """Raises `PermanentError` for a record that the broker's protocol cannot carry."""
-
-    @abstractmethod
     async def _connect(self) -> Connection:
         """Leaves nothing open if it fails or is cancelled."""
-
-    @abstractmethod
-    async def _send(
-        self, connection: Connection, topic: str, messages: list[Message]
-    ) -> Sequence[Result]:
-        """One result for each message, of which there is at least one.
-
-        An `OutboxError` reaches the caller as it is. Any other error is the connection's fault.
-        """
 
     @abstractmethod
     async def _disconnect(self, connection: Connection) -> None:
@@ -122,10 +109,6 @@ class Adapter(ABC, Generic[Connection, Message]):
 
     def _is_usable(self, connection: Connection) -> bool:
         return True
-
-    def _on_failure(self, connection: Connection) -> None:
-        """Runs when a call raised, or timed out while the connection answered no other call."""
-        self._drop(connection)
 
     async def __aenter__(self) -> Self:
         self._state.get().closed = False
@@ -137,7 +120,8 @@ class Adapter(ABC, Generic[Connection, Message]):
     async def aclose(self) -> None:
         """Disconnect, within 4 seconds. Publishes that are still waiting fail.
 
-        Leaving `async with broker` does the same. A client that you passed in is never closed.
+        Leaving `async with broker` does the same. A client or session that you passed in is never
+        closed.
         """
         state = self._state.get()
         state.closed = True
@@ -149,6 +133,74 @@ class Adapter(ABC, Generic[Connection, Message]):
             await asyncio.wait([state.connecting], timeout=CLOSE_TIMEOUT)
         if state.closing:
             await asyncio.wait(state.closing, timeout=2 * CLOSE_TIMEOUT)
+
+    async def _connected(self) -> _Link[Connection]:
+        state = self._state.get()
+        if state.closed:
+            raise was_closed(self)
+        if state.link is not None:
+            if self._is_usable(state.link.connection):
+                return state.link
+            self._drop(state.link.connection)
+        if state.connecting is None or state.connecting.done():
+            await state.at_loop_end.arm()
+            state.connecting = asyncio.create_task(self._open())
+        connecting = state.connecting
+        # Unlike a plain await, this leaves the task running when its caller is cancelled.
+        await asyncio.wait([connecting])
+        opened = None if connecting.cancelled() else connecting.result()
+        if isinstance(opened, str):
+            raise TransientError(f"Cannot connect to {self._name}: {opened}")
+        if opened is None or opened is not state.link:
+            raise TransientError(f"The connection to {self._name} closed as it was opening.")
+        return opened
+
+    async def _open(self) -> _Link[Connection] | str:
+        """Returns a failure as text, because no caller may be left to catch an exception."""
+        state = self._state.get()
+        try:
+            async with asyncio.timeout(CONNECT_TIMEOUT):
+                link = state.link = _Link(await self._connect())
+        except Exception as error:
+            return error_text(error)
+        if state.closed:
+            self._drop(link.connection)
+        return link
+
+    def _drop(self, connection: Connection) -> None:
+        """Gives up a connection, and the calls still on it. The next call opens another."""
+        state = self._state.get()
+        if state.link is not None and state.link.connection is connection:
+            task = asyncio.create_task(self._close(state.link))
+            state.link = None
+            state.closing.add(task)
+            task.add_done_callback(state.closing.discard)
+
+    async def _close(self, link: _Link[Connection]) -> None:
+        await close_quietly(self._disconnect(link.connection))
+        for scope in link.calls:
+            scope.reschedule(0)
+
+
+class Adapter(LazyBroker[Connection], Generic[Connection, Message]):
+    """A broker that sends batches. A subclass encodes each record, and sends the messages."""
+
+    @abstractmethod
+    def _encode(self, topic: str, payload: bytes, record: Delivery) -> Message:
+        """Raises `PermanentError` for a record that the broker's protocol cannot carry."""
+
+    @abstractmethod
+    async def _send(
+        self, connection: Connection, topic: str, messages: list[Message]
+    ) -> Sequence[Result]:
+        """One result for each message, of which there is at least one.
+
+        An `OutboxError` reaches the caller as it is. Any other error is the connection's fault.
+        """
+
+    def _on_failure(self, connection: Connection) -> None:
+        """Runs when a call raised, or timed out while the connection answered no other call."""
+        self._drop(connection)
 
     async def publish(self, topic: str, payload: bytes, *, record: Delivery) -> None:
         """Send one record, and return once the broker has acknowledged it.
@@ -200,50 +252,3 @@ class Adapter(ABC, Generic[Connection, Message]):
             link.calls.discard(scope)
         link.answered_calls += 1
         return results
-
-    async def _connected(self) -> _Link[Connection]:
-        state = self._state.get()
-        if state.closed:
-            raise was_closed(self)
-        if state.link is not None:
-            if self._is_usable(state.link.connection):
-                return state.link
-            self._drop(state.link.connection)
-        if state.connecting is None or state.connecting.done():
-            await state.at_loop_end.arm()
-            state.connecting = asyncio.create_task(self._open())
-        connecting = state.connecting
-        # Unlike a plain await, this leaves the task running when its caller is cancelled.
-        await asyncio.wait([connecting])
-        opened = None if connecting.cancelled() else connecting.result()
-        if isinstance(opened, str):
-            raise TransientError(f"Cannot connect to {self._name}: {opened}")
-        if opened is None or opened is not state.link:
-            raise TransientError(f"The connection to {self._name} closed as it was opening.")
-        return opened
-
-    async def _open(self) -> _Link[Connection] | str:
-        """Returns a failure as text, because no caller may be left to catch an exception."""
-        state = self._state.get()
-        try:
-            async with asyncio.timeout(CONNECT_TIMEOUT):
-                link = state.link = _Link(await self._connect())
-        except Exception as error:
-            return error_text(error)
-        if state.closed:
-            self._drop(link.connection)
-        return link
-
-    def _drop(self, connection: Connection) -> None:
-        """Gives up a connection, and the calls still on it. The next call opens another."""
-        state = self._state.get()
-        if state.link is not None and state.link.connection is connection:
-            task = asyncio.create_task(self._close(state.link))
-            state.link = None
-            state.closing.add(task)
-            task.add_done_callback(state.closing.discard)
-
-    async def _close(self, link: _Link[Connection]) -> None:
-        await close_quietly(self._disconnect(link.connection))
-        for scope in link.calls:
-            scope.reschedule(0)

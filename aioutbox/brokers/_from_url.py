@@ -38,7 +38,8 @@ class _ClosingBroker(RecordBroker, Protocol):
 def broker_from_url(url: str, **options: Any) -> _ClosingBroker:
     """Return the adapter for a broker's URL or an SNS topic's ARN. It connects on first use.
 
-    The `options` are passed to the adapter. The start of `url` picks it:
+    Use the adapter in `async with`, which closes it. The `options` are passed to it. The start of
+    `url` picks the adapter:
 
     - `kafka://` or `kafka+ssl://` gives a `KafkaBroker`.
     - `nats://` or `tls://` gives a `NatsBroker`.

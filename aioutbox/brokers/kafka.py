@@ -39,7 +39,7 @@ class KafkaBroker(Adapter[Session, Message]):
         ack_timeout: How long the relay waits for an acknowledgement before it retries. The producer
             gives up on a record after 70% of this time.
         **options: The options below, and librdkafka's other properties with underscores for dots,
-            as in `client_id="relay"`. All but `oauth_cb` can also go in the URL's query.
+            as in `client_id="relay"`. All but functions can also go in the URL's query.
 
     These options have a name or a default that differs from librdkafka's, or are often needed:
 

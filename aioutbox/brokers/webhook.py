@@ -5,10 +5,9 @@ import contextlib
 import inspect
 import time
 from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass
 from email.utils import mktime_tz, parsedate_tz
 from time import monotonic
-from typing import Any, Self, TypeAlias
+from typing import Any, TypeAlias
 
 from aioutbox import (
     ConfigurationError,
@@ -20,10 +19,9 @@ from aioutbox import (
     TransientError,
 )
 from aioutbox._extras import needs_extra
-from aioutbox._loops import AtLoopEnd, PerLoop
-from aioutbox._options import Duration, count, seconds
+from aioutbox._options import Duration, count
 from aioutbox._public import adopt_exports
-from aioutbox.brokers._adapter import close_quietly, was_closed
+from aioutbox.brokers._adapter import LazyBroker, was_closed
 from aioutbox.brokers._addresses import AddressGuard, Network
 from aioutbox.brokers._http_status import answer_start, status_in
 
@@ -50,14 +48,7 @@ _MAX_RETRY_AFTER = 365 * 86400.0
 _LONGEST_THROTTLE = 3600.0
 
 
-@dataclass(slots=True)
-class _LoopState:
-    at_loop_end: AtLoopEnd
-    session: aiohttp.ClientSession | None = None
-    closed: bool = False
-
-
-class WebhookBroker:
+class WebhookBroker(LazyBroker[aiohttp.ClientSession]):
     """Sends each record as a POST request. Only a 2xx answer counts, and no redirect is followed.
 
     It needs the extra `webhook`.
@@ -91,6 +82,7 @@ class WebhookBroker:
     """
 
     # There is no `publish_many`, because one request that hangs would repeat its whole batch.
+    _name = "the webhook"
 
     def __init__(
         self,
@@ -108,7 +100,7 @@ class WebhookBroker:
         proxy: str | None = None,
         ack_timeout: Duration = 15.0,
     ) -> None:
-        self.publish_timeout = seconds("ack_timeout", ack_timeout)
+        super().__init__(ack_timeout)
         self._destination: Target | _Resolver
         self._guard: AddressGuard | None = None
         if resolve is not None:
@@ -133,22 +125,6 @@ class WebhookBroker:
         self._permanent = {count("permanent_statuses", one) for one in permanent_statuses}
         self._borrowed, self._ssl, self._proxy = session, ssl, proxy
         self._throttled_until: dict[URL, float] = {}
-        self._state = PerLoop(lambda: _LoopState(AtLoopEnd(self.aclose)))
-
-    async def __aenter__(self) -> Self:
-        self._state.get().closed = False
-        return self
-
-    async def __aexit__(self, *exc_info: object) -> None:
-        await self.aclose()
-
-    async def aclose(self) -> None:
-        """Close the adapter's connections, as leaving `async with` does. Open requests fail."""
-        state = self._state.get()
-        session, state.session, state.closed = state.session, None, True
-        await state.at_loop_end.disarm()
-        if session is not None:
-            await close_quietly(session.close())
 
     async def publish(self, topic: str, payload: bytes, *, record: Delivery) -> None:
         """Send one record, and return once the endpoint has answered 2xx. The call has no timer."""
@@ -159,7 +135,7 @@ class WebhookBroker:
         if self._throttled_until and (wait := self._throttled_until.get(url, 0) - monotonic()) > 0:
             raise ThrottledError(f"Not sent: the webhook at {url.raw_host} asked for a wait.", wait)
         headers = target.headers(topic, payload, record)
-        session = await self._session()
+        session = (await self._connected()).connection
         answer_start.set(start := bytearray())
         try:
             response = await session.post(
@@ -190,21 +166,17 @@ class WebhookBroker:
         if not 200 <= status < 300:
             raise self._refusal(url, status, _retry_after(retry_after))
 
-    async def _session(self) -> aiohttp.ClientSession:
-        state = self._state.get()
-        if state.closed:
-            raise was_closed(self)
-        if self._borrowed is not None:
-            return self._borrowed
-        if state.session is None:
-            await state.at_loop_end.arm()
-            state.session = aiohttp.ClientSession(
-                connector=BoundedConnector(self.max_concurrency, self._guard),
-                cookie_jar=aiohttp.DummyCookieJar(),
-                # No timeout here, because the relay times the call out.
-                timeout=aiohttp.ClientTimeout(),
-            )
-        return state.session
+    async def _connect(self) -> aiohttp.ClientSession:
+        return self._borrowed or aiohttp.ClientSession(
+            connector=BoundedConnector(self.max_concurrency, self._guard),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            # No timeout here, because the relay times the call out.
+            timeout=aiohttp.ClientTimeout(),
+        )
+
+    async def _disconnect(self, connection: aiohttp.ClientSession) -> None:
+        if self._borrowed is None:
+            await connection.close()
 
     def _refusal(self, url: URL, status: int, wait: float | None) -> Exception:
         why = f"The webhook at {url.raw_host} answered {status}."

@@ -24,9 +24,9 @@ class OpenTelemetryHook:
     extra `opentelemetry`.
 
     Args:
-        tracer_provider: Makes the spans. Left out, it is the global provider.
+        tracer_provider: Makes the spans. The default is the global provider.
         system: The spans' `messaging.system`, such as "kafka".
-        propagator: Turns the context into headers. Left out, it is the global propagator, but
+        propagator: Turns the context into headers. The default is the global propagator, but
             baggage is not stored, because it would reach every receiver.
     """
 
@@ -57,7 +57,7 @@ class OpenTelemetryHook:
                 self._add_send_span(event.attempt, event)
 
     def process(self, topic: str, headers: _Headers) -> AbstractContextManager[trace.Span]:
-        """For a consumer: continue the writer's trace, in a span round the work on one message.
+        """Continue the writer's trace in a consumer. Handle the message inside this `with` block.
 
         `headers` is a mapping or pairs, with text or bytes values, as the broker's client has them.
         """

@@ -103,17 +103,22 @@ def spelled(expression: object) -> str:
     return re.sub(r"^'(.*)'$", r'"\1"', str(expression))
 
 
-def signature(name: str, function: Member) -> str:
+def signature(name: str, function: Member, form: Member = None) -> str:
+    """`form` is one of the function's overloads, which leave the defaults to the function."""
+    form = form or function
     kinds, parts = griffe.ParameterKind, []
-    for each in function.parameters:
+    parameters = [each for each in form.parameters if each.name != "self"]
+    for each in parameters:
         stars = {kinds.var_positional: "*", kinds.var_keyword: "**"}.get(each.kind, "")
         if each.kind is kinds.keyword_only and not any(part[0] == "*" for part in parts):
             parts.append("*")
-        if each.name != "self":
-            default = "" if stars or each.default is None else f" = {spelled(each.default)}"
-            parts.append(f"{stars}{each.name}: {spelled(each.annotation)}{default}")
+        default = None if stars else function.parameters[each.name].default
+        value = "" if default is None else f" = {spelled(default)}"
+        parts.append(f"{stars}{each.name}: {spelled(each.annotation)}{value}")
+    if positional := sum(each.kind is kinds.positional_only for each in parameters):
+        parts.insert(positional, "/")
     start = f"{'async ' * ('async' in function.labels)}def {name}("
-    end = f") -> {spelled(function.returns)}"
+    end = f") -> {spelled(form.returns)}"
     if function.name == "__init__":
         start, end = f"class {name}(", ")"
     if len(line := start + ", ".join(parts) + end) <= LINE_LENGTH:
@@ -126,7 +131,8 @@ def code(*lines: str) -> str:
 
 
 def bullet(name: str, detail: str, text: str) -> str:
-    return f"- **`{name}`**{detail and f' ({detail})'}{text and ': '}{text}".replace("\n", "\n  ")
+    item = f"- **`{name}`**{detail and f' ({detail})'}{text and ': '}{text}"
+    return re.sub(r"\n(?=.)", "\n  ", item)
 
 
 def described(member: Member, function: Member | None) -> Iterator[str]:
@@ -176,7 +182,8 @@ def class_entry(cls: Member, shown: dict[str, str]) -> Iterator[str]:
     yield code(import_line(cls), *(["", signature(cls.name, constructor)] if constructor else []))
     yield from described(cls, constructor)
     if bases := [base.name for base in cls.mro() if base.path in PAGE_OF]:
-        yield f"It is a subclass of {link(bases[0], CLASS_PAGES[bases[0]])}."
+        builtins = (f" and `{base}`" for base in cls.bases if base.canonical_path == str(base))
+        yield f"It is a subclass of {link(bases[0], CLASS_PAGES[bases[0]])}{''.join(builtins)}."
     if listed := list(attributes(cls, constructor is not None)):
         yield from ["Attributes:", "\n".join(listed)]
     methods = [member for member in own_members(cls) if member.is_function]
@@ -207,7 +214,7 @@ def entry(member: Member, shown: dict[str, str]) -> Iterator[str]:
     elif any("fixture" in str(decorator.value) for decorator in member.decorators):
         yield from [code(f'pytest_plugins = ["{member.parent.path}"]'), *described(member, None)]
     else:
-        forms = [signature(member.name, form) for form in member.overloads or [member]]
+        forms = [signature(member.name, member, form) for form in member.overloads or [member]]
         yield from [code(import_line(member), "", *forms), *described(member, member)]
 
 
@@ -224,7 +231,12 @@ def command_line_page() -> str:
     command = [sys.executable, "-m", "typer", "aioutbox._cli.app", "utils", "docs"]
     command += ["--name", "aioutbox", "--title", "The command line"]
     text = html.unescape(subprocess.check_output(command, cwd=ROOT, encoding="utf-8"))
-    text = re.sub(r"(?m)^\* `--help`.*\n", "", text)
+    text = re.sub(r"(?m)^\* `--help`.*\n| <(str|list\[str\])>(?=`)", "", text)
+    # The options that commands share are described only at the top.
+    top, heading, commands = text.partition("\n## ")
+    for line, option in re.findall(r"(?m)^((\* `-[^`]*`): .*)", top):
+        commands = commands.replace(line, f"{option}: [See above](#the-command-line).")
+    text = top + heading + commands
     # typer cuts the summaries short in its list of commands, and does not link them.
     for name, summary in re.findall(r"(?m)^## `aioutbox (\w+)`\n\n(.*)", text):
         line = f"* [`{name}`](#aioutbox-{name}): {summary}"
