@@ -19,6 +19,12 @@ def frozen_time(outbox_dsn):
     with frozen:
         yield
 """
+MODELS = """
+from sqlalchemy import Column, Integer, Table, orm
+
+Base = orm.declarative_base()
+Table("invoices", Base.metadata, Column("order_id", Integer))
+"""
 
 
 async def test_the_first_example(outbox_pool, capsys):
@@ -39,7 +45,7 @@ async def test_an_effect_happens_once_through_the_inbox(app, driver):
                 raise ConnectionResetError
 
     await app.pool.execute("CREATE TABLE invoices (order_id integer)")
-    await app.write(*(Record("orders.paid", {"id": n}) for n in range(12)))
+    await app.write(*(Record("orders.paid", {"id": n, "email": "a@b.c"}) for n in range(12)))
     await app.start(LosesTheFirstAnswer(), app.pool, publish_timeout=60)
     await app.events.delivered(12)
     assert await app.pool.fetchval("SELECT ARRAY(TABLE invoices ORDER BY 1)") == [*range(12)]
@@ -73,3 +79,16 @@ def test_the_recipe_for_tomorrow_passes_with_and_without_freezegun(tmp_path):
     (tmp_path / "test_plain.py").write_text(test)
     (tmp_path / "test_frozen.py").write_text(test + frozen)
     assert "2 passed" in run_pytest(tmp_path, "-p", "aioutbox.testing.fixtures")
+
+
+def test_the_recipe_for_a_repeat_passes_with_sqlalchemy(tmp_path):
+    files = {
+        "shop/models.py": MODELS,
+        "shop/billing.py": code_block(PAGE, "def billing(sessions"),
+        "conftest.py": code_block("docs/testing.md", "def sessions"),
+        "test_billing.py": code_block("docs/testing.md", "no_second_invoice"),
+    }
+    (tmp_path / "shop").mkdir()
+    for name, code in files.items():
+        (tmp_path / name).write_text(code)
+    assert "1 passed" in run_pytest(tmp_path, "-p", "aioutbox.testing.fixtures")
