@@ -128,3 +128,14 @@ async def test_the_manuals_several_endpoints_fail_apart(app):
     assert orders(await receiver.read("hooks.orders.paid")) == [0, 1]
     assert {request.query["of"] for request in receiver.requests} == {"crm", "chat"}
     assert await app.admin.count(tenant="crm", status="pending") == 2
+
+
+async def test_the_manuals_history_gets_the_subscriptions_deadline(app):
+    await app.outbox().prepare()
+    await app.write(Record("orders.paid", {"id": 7}))
+    search = app.outbox(subscription="search", topics=["orders.*"], give_up_after="3d")
+
+    manual = load("docs/subscriptions.md", "def add_with_history")
+    assert await manual.add_with_history(search) == 1
+    (record,) = await app.admin.list(subscription="search")
+    assert record.expires_at > record.created_at + timedelta(days=3)
