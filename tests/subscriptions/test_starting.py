@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 
 import pytest
 
@@ -185,7 +186,7 @@ async def test_events_and_log_lines_name_any_subscription_but_the_default(app, r
         await mail.outbox.stop()
 
     assert {event.subscription for event in app.events.all} == {"default"}
-    assert not [line for line in unnamed if "subscription" in line or "[default]" in line]
+    assert not [line for line in unnamed if re.search(r"\bsubscription\b|\[default]", line)]
     assert mail.events.of(Started)
     assert {event.subscription for event in mail.events.all} == {"mail"}
     assert {line.split()[0] for line in caplog.messages} == {"[mail]"}
