@@ -19,7 +19,6 @@ from aioutbox._options import quoted_schema, seconds
 from aioutbox._store import doctor as server
 from aioutbox._store.database import Database
 from aioutbox._store.migrate import ensure_schema, installed_version
-from aioutbox._store.retention import read_history
 from aioutbox.admin import Admin, Reason, RelayInfo, Stats
 
 _OLD_IN_TRANSACTIONS = 1_000_000
@@ -80,7 +79,6 @@ async def _examine(database: Database, max_lag: float, max_transaction: float) -
         except SchemaError as error:
             return [Finding("schema", "trouble", str(error))]
         stats, relays, schema = await admin.stats(), await admin.relays(), database.schema
-        history = await read_history(database)
         return [
             Finding(
                 "schema", "ok", f"{schema!r} is at version {await installed_version(database)}."
@@ -90,8 +88,8 @@ async def _examine(database: Database, max_lag: float, max_transaction: float) -
             _lag(stats, max_lag, schema),
             *_problems("failed", stats, "No record has failed."),
             *_topics(stats),
-            *_retentions(history.retentions),
-            *_sharing(history.shared_topics),
+            *_retentions(await server.retentions(database)),
+            *_sharing(await server.shared_topics(database)),
             _wakeups(relays, await server.goes_through_pooler(database)),
             _vacuum(await server.vacuum_holders(database), max_transaction),
             *_bloat(await server.table_health(database), schema),

@@ -10,7 +10,7 @@ import asyncpg
 
 from aioutbox._errors import OutboxError, SchemaError
 from aioutbox._retry import RetryPolicy
-from aioutbox._store.database import Database
+from aioutbox._store.database import Database, sqlstate
 from aioutbox._store.migrate import ensure_schema
 
 Verb: TypeAlias = Literal["requeue", "skip", "fail"]
@@ -110,6 +110,6 @@ class AdminStore:
             try:
                 return await _RETRY.call(self.database.run, name, *args)
             except asyncpg.PostgresError as error:
-                if getattr(error, "sqlstate", None) in _NOT_ADMITTED:
+                if sqlstate(error) in _NOT_ADMITTED:
                     raise SchemaError(str(error)) from None
                 raise

@@ -59,7 +59,7 @@ class Database:
                 if not isinstance(error, asyncpg.PostgresError):
                     await _abandon_work(connection, error)
                 was_silent = isinstance(error, TimeoutError) and is_closed(connection)
-                if was_silent or _sqlstate(error) == _READ_ONLY_SERVER:
+                if was_silent or sqlstate(error) == _READ_ONLY_SERVER:
                     self.source.distrust(connection)
                 raise
 
@@ -94,7 +94,7 @@ class Database:
             try:
                 return await fetch()
             except asyncpg.PostgresError as error:
-                if _sqlstate(error) not in (_WRONG_ISOLATION, _STATEMENT_TIMEOUT):
+                if sqlstate(error) not in (_WRONG_ISOLATION, _STATEMENT_TIMEOUT):
                     raise
                 self._own_transactions = True
         async with self.transaction(connection):
@@ -130,5 +130,5 @@ async def _abandon_work(connection: Connection, cause: BaseException) -> None:
             terminate(connection)
 
 
-def _sqlstate(error: BaseException) -> object:
+def sqlstate(error: BaseException) -> object:
     return getattr(error, "sqlstate", None)

@@ -1,7 +1,8 @@
-"""What PostgreSQL says about its own health."""
+"""What `doctor` reads besides the outbox's health: the server's state, and pruning's settings."""
 
 import json
 from dataclasses import dataclass
+from datetime import datetime
 
 from aioutbox._store.connections import is_behind_pooler
 from aioutbox._store.database import Database
@@ -46,6 +47,16 @@ async def vacuum_holders(database: Database) -> list[VacuumHolder]:
 async def table_health(database: Database) -> list[TableHealth]:
     rows = json.loads(await database.value("table_health", database.schema))
     return [TableHealth(**row) for row in rows]
+
+
+async def retentions(database: Database) -> dict[str, float | None]:
+    """Seconds, by subscription. Infinity keeps all. So does None, which means none was given."""
+    return {row[0]: row[1] for row in await database.run("stored_retentions")}
+
+
+async def shared_topics(database: Database) -> dict[str, datetime]:
+    """Each with the time until which a subscription that comes to match it gets its records."""
+    return {row[0]: row[1] for row in await database.run("shared_topics")}
 
 
 async def goes_through_pooler(database: Database) -> bool:

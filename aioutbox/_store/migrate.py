@@ -10,7 +10,7 @@ import asyncpg
 from aioutbox._errors import SchemaError
 from aioutbox._options import DEFAULT_SCHEMA, count
 from aioutbox._store.connections import Connection
-from aioutbox._store.database import MAX_TIMEOUT, Database
+from aioutbox._store.database import MAX_TIMEOUT, Database, sqlstate
 from aioutbox._store.sql import SQL_FILES, VERSION, statement, template
 
 _RENAMED = "AO003"
@@ -97,7 +97,7 @@ async def _renamed(database: Database) -> str | None:
     try:
         await database.run("require_home")
     except asyncpg.PostgresError as error:
-        if getattr(error, "sqlstate", None) != _RENAMED:
+        if sqlstate(error) != _RENAMED:
             raise
         return str(error)
     return None

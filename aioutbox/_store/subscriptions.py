@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import asyncpg
 
 from aioutbox._errors import ConfigurationError
-from aioutbox._store.database import Database
+from aioutbox._store.database import Database, sqlstate
 
 _REFUSED = "AO012"
 _REMOVED = "AO013"
@@ -19,11 +19,11 @@ async def is_routed(database: Database, subscription: str) -> bool:
 
 
 def is_removal(error: BaseException) -> bool:
-    return getattr(error, "sqlstate", None) == _REMOVED
+    return sqlstate(error) == _REMOVED
 
 
 def is_unknown(error: BaseException) -> bool:
-    return getattr(error, "sqlstate", None) == _UNKNOWN
+    return sqlstate(error) == _UNKNOWN
 
 
 @contextmanager
@@ -32,6 +32,6 @@ def refusals() -> Iterator[None]:
     try:
         yield
     except asyncpg.PostgresError as error:
-        if getattr(error, "sqlstate", None) != _REFUSED:
+        if sqlstate(error) != _REFUSED:
             raise
         raise ConfigurationError(str(error)) from None
