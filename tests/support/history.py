@@ -26,7 +26,7 @@ async def kept(app, records):
 
 
 async def let_pass(app, **span):
-    """As if every delivery that is done had become so this much earlier."""
+    """Make every done delivery older by this much."""
     await app.pool.execute("UPDATE aioutbox.done SET at = at - $1::interval", timedelta(**span))
 
 

@@ -16,7 +16,7 @@ class Hold:
         self._pid = conn.get_server_pid()
 
     async def reached(self, unless_done: asyncio.Task | None = None):
-        """Wait until a statement is held, or until the task has ended without coming by."""
+        """Wait until a statement is held, or until the task has ended without being held."""
 
         async def look():
             ended = unless_done is not None and unless_done.done()
@@ -35,7 +35,7 @@ async def holding_table(app, table, mode="EXCLUSIVE"):
 
 @asynccontextmanager
 async def holding_rows(app, event, table, when="true"):
-    """Holds each statement when it has changed a row, as a trigger names that event."""
+    """Holds each statement once it has changed a row. `event` is a trigger's, such as INSERT."""
     async with app.pool.acquire() as conn:
         await conn.execute(f"""
             CREATE FUNCTION public.hold() RETURNS trigger LANGUAGE plpgsql

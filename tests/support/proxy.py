@@ -38,7 +38,7 @@ class Connection:
             socket.transport.abort()
 
     def requests_in(self, chunk: bytes) -> list[bytes]:
-        """What the chunk asks for. To PostgreSQL, preparing asks nothing; running asks the text."""
+        """The chunk's requests. A prepared statement's text counts when it runs, and not before."""
         if len(self.sent) < REMEMBERED_BYTES:
             self.sent += chunk
         messages = list(_postgres_messages(chunk))

@@ -5,9 +5,10 @@ from datetime import timedelta
 import asyncpg
 import pytest
 
-from aioutbox import Inbox, Record, Status, Writer, migration_sql
+from aioutbox import Inbox, Status, Writer, migration_sql
 from tests.support.harness import ids_by_key, numbered
 from tests.upgrade import version_1
+from tests.upgrade.delivery import assert_all_go_out_in_order
 
 
 @pytest.fixture(autouse=True)
@@ -43,22 +44,8 @@ async def test_every_record_keeps_its_content_and_its_state(app):
 
 async def test_every_record_goes_out_when_it_should_and_in_order(app):
     had = await version_1.fill(app.pool)
-    await app.start(iteration_rate=0.2)
-    later = await app.write(*(Record("later", 9, key=f"{name}-0") for name in vars(had)))
-    held = {"failed-0", "retrying-0", "paused-0"}
     free = [*had.replayed, *had.down, *had.leased, *had.due, *had.fresh]
-    free += [record for record in later if record.key not in held]
-    await app.events.delivered(len(free))
-    await app.outbox().drain()
-    app.broker.assert_each_once_in_key_order(free)
-
-    await app.admin.resume("paused")
-    assert await app.admin.requeue(had.failed[0].id, had.retrying[0].id) == 2
-    released = [*had.failed, *had.retrying, *had.paused]
-    released += [record for record in later if record.key in held]
-    await app.events.delivered(len(free) + len(released))
-    app.broker.assert_each_once_in_key_order([*free, *released])
-    assert await app.status(had.scheduled[0]) is Status.PENDING
+    await assert_all_go_out_in_order(app, had, free)
 
 
 async def test_history_still_dedupes_replays_and_prunes(app):

@@ -8,6 +8,7 @@ import pytest
 from aioutbox import Inbox, Record, Status, Writer, migration_sql
 from tests.support.harness import ScriptedBroker, numbered
 from tests.upgrade import version_2
+from tests.upgrade.delivery import assert_all_go_out_in_order
 from tests.upgrade.version_2 import OldAdmin, OldRelay
 
 
@@ -49,22 +50,8 @@ async def test_every_record_keeps_its_content_and_its_state(app):
 
 async def test_every_record_goes_out_when_it_should_and_in_order(app):
     had = await version_2.fill(app.pool)
-    await app.start(iteration_rate=0.2)
-    later = await app.write(*(Record("later", 9, key=f"{name}-0") for name in vars(had)))
-    held = {"failed-0", "retrying-0", "paused-0"}
     free = [*had.replayed, *had.leased, *had.returned, *had.due, *had.fresh]
-    free += [record for record in later if record.key not in held]
-    await app.events.delivered(len(free))
-    await app.outbox().drain()
-    app.broker.assert_each_once_in_key_order(free)
-
-    await app.admin.resume("paused")
-    assert await app.admin.requeue(had.failed[0].id, had.retrying[0].id) == 2
-    released = [*had.failed, *had.retrying, *had.paused]
-    released += [record for record in later if record.key in held]
-    await app.events.delivered(len(free) + len(released))
-    app.broker.assert_each_once_in_key_order([*free, *released])
-    assert await app.status(had.scheduled[0]) is Status.PENDING
+    await assert_all_go_out_in_order(app, had, free)
 
 
 async def test_ids_stay_known_and_only_unsent_records_can_be_cancelled(app):
