@@ -292,3 +292,14 @@ def test_relays_that_share_such_a_backlog_park_little_of_it():
     world.run(10)
     assert len(arrived(records)) == len(records)
     assert parkings(world) < len(records) / 4
+
+
+def test_a_newcomer_waits_for_one_row_of_each_hanging_tenant_and_not_for_their_backlogs():
+    world = World(lambda _, __, record: (0.002, None) if record.tenant == "new" else HANGS)
+    for tenant in range(600):
+        world.write(16, tenant=str(tenant))
+    world.start()
+    world.run(0.5)
+    records = world.write(tenant="new")
+    world.run(10)
+    assert arrived(records)

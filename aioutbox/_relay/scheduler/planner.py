@@ -91,7 +91,11 @@ class Planner:
             if room.is_open_to(flow) and memory.admits(flow.party, flow, lane.standing):
                 wanted[flow] = self._rows_wanted_by(flow, room.startable)
                 by_party[flow.party] += min(wanted[flow], 1 + flow.started.at(self._claims))
-        equal_part = max(_water_level(list(by_party.values()), total), FIRST_WINDOW)
+        if lane.standing < Standing.DOUBTFUL:
+            equal_part = max(_water_level(list(by_party.values()), total), FIRST_WINDOW)
+        else:
+            # These flows may fail or hang, so a newcomer must not wait for many rows of each.
+            equal_part = max(room.for_a_party, 1)
         for flow, rows in wanted.items():
             if rows > 0:
                 self._ask(demand, flow, min(rows, equal_part) + flow.look_past, now)
