@@ -65,7 +65,9 @@ class Outbox:
         give_up_after: A record that is still undelivered this long after its write, or after its
             `deliver_at`, expires, so that later records of its key go on. A record that would
             become `FAILED` by a broker's error is discarded instead. The latest start decides for
-            the whole subscription, and a start without this option turns it off.
+            the whole subscription, and a start without this option turns it off. A record gets its
+            deadline when the subscription gets the record, so for history the time counts from
+            then, and records that already wait are not affected.
         batch_size: The most records that the relay fetches at once. It fetches only as many as it
             can publish soon.
         concurrency: The most calls of the broker that run at once. A broker's `max_concurrency`
@@ -89,8 +91,9 @@ class Outbox:
             new, empty outbox.
         migrate: With True, a start creates or upgrades the schema, and runs no DDL if the schema is
             current. With False, a start only checks the schema.
-        logger: Where the relay logs. The default is the logger "aioutbox". Payloads and credentials
-            are never logged, and are removed from the text of a broker's errors.
+        logger: Where the relay logs. The default is the logger "aioutbox". The relay logs no
+            payload or credential, and removes them from the text of a broker's errors. It can miss
+            a value that is short or that your code has changed, so keep those out of your errors.
         debug: With True, the relay logs each step of each delivery at the level `DEBUG`.
     """
 

@@ -110,7 +110,7 @@ async def test_a_discarded_record_holds_no_key(app):
 async def test_a_claim_passes_the_expired_backlog_of_a_flow_in_bounded_steps(app):
     relay = await ManualRelay.started(await app.stack.enter_async_context(app.pool.acquire()))
     await app.write(*(Record("t", n, expires_at=-SOON) for n in range(25_000)), Record("t", "new"))
-    assert b"new" not in [row.payload for row in await relay.claim(1)]
+    assert await relay.claim(1) == []
     assert relay.last.may_find_more
     assert [row.payload for row in await relay.claim(1)] == [b"new"]
 

@@ -107,14 +107,16 @@ BEGIN
         ORDER BY min(l.ordinality));
 END $$;
 
--- Where each line goes on after the expired rows at its front, or after a bounded part of them.
--- expire() ends those at its own pace, and the flow's newer records need not wait for that.
+-- Move each line on past the expired rows at its front. expire() ends those at its own pace, and the
+-- flow's newer records need not wait for that. One claim skips only a bounded number. If more are
+-- left, it takes nothing from that line, and `more` tells the relay to claim again.
 CREATE OR REPLACE FUNCTION past_expired(sub integer, INOUT lines flow_line[], OUT more boolean)
 LANGUAGE plpgsql AS $$
 DECLARE
     most integer := 1 + 20000 / cardinality(lines);
 BEGIN
-    SELECT array_agg(ROW(l.topic, l.tenant, l.state, f.turn, l.last, l.quota, l.lane)::flow_line),
+    SELECT array_agg(ROW(l.topic, l.tenant, l.state, f.turn, l.last,
+                         CASE WHEN f.expired THEN 0 ELSE l.quota END, l.lane)::flow_line),
            bool_or(f.expired) IS TRUE
     INTO lines, more FROM unnest(lines) l, LATERAL (
         SELECT r.turn, r.expired FROM (
