@@ -1,6 +1,7 @@
 """The code and the commands of the operator's guides."""
 
 import asyncio
+import json
 import re
 import runpy
 import shlex
@@ -64,6 +65,10 @@ async def test_a_short_run_delivers(myapp, bare_cli, empty_dsn, capsys):
     await write_one(empty_dsn)
     await asyncio.to_thread(runpy.run_module, "myapp.job")
     assert (capsys.readouterr().out, myapp.values) == ("Delivered 1 records.\n", [7])
+
+    (doctor,) = [words for words in commands(DEPLOYING) if words[0] == "doctor"]
+    findings = json.loads((await bare_cli(*doctor)).out)["findings"]
+    assert [one["check"] for one in findings if one["level"] == "trouble"] == ["relays"]
 
 
 def commands(page):
