@@ -81,6 +81,11 @@ def test_the_recipe_for_tomorrow_passes_with_and_without_freezegun(tmp_path):
     assert "2 passed" in run_pytest(tmp_path, "-p", "aioutbox.testing.fixtures")
 
 
+def test_the_recipe_for_a_retry_passes(tmp_path):
+    (tmp_path / "test_retry.py").write_text(code_block("docs/testing.md", "then_discarded"))
+    assert "1 passed" in run_pytest(tmp_path, "-p", "aioutbox.testing.fixtures")
+
+
 def test_the_recipe_for_a_repeat_passes_with_sqlalchemy(tmp_path):
     files = {
         "shop/models.py": MODELS,
