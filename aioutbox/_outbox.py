@@ -320,7 +320,10 @@ class Outbox:
         )
 
     async def _prepare_schema(self, reporter: Reporter) -> None:
-        await prepare_schema(self._database, reporter, migrate=self._migrate)
+        # An upgrade stops older relays, so only the application may decide on one.
+        await prepare_schema(
+            self._database, reporter, migrate=self._migrate, upgrade=self._is_application
+        )
         await self._check_database()
 
     async def _check_database(self) -> None:

@@ -134,7 +134,7 @@ def run(
     ] = None,
     listen: Annotated[bool, _tuning("LISTEN", "Listen for commits, or else only poll.", "")] = True,
     migrate: Annotated[
-        bool, _tuning("MIGRATE", "Create or upgrade the schema, or else only check it.", "")
+        bool, _tuning("MIGRATE", "Create the schema if it is missing. It is never upgraded.", "")
     ] = True,
     one_broker: Annotated[
         bool,

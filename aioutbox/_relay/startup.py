@@ -40,6 +40,8 @@ async def patiently(step: Callable[[], Awaitable[T]]) -> T:
         ) from error
 
 
-async def prepare_schema(database: Database, reporter: Reporter, *, migrate: bool) -> None:
-    if await patiently(partial(ensure_schema, database, migrate=migrate)):
+async def prepare_schema(
+    database: Database, reporter: Reporter, *, migrate: bool, upgrade: bool
+) -> None:
+    if await patiently(partial(ensure_schema, database, migrate=migrate, upgrade=upgrade)):
         reporter.log(logging.INFO, "Migrated the schema %r", database.schema)

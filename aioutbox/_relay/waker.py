@@ -21,10 +21,10 @@ from aioutbox._relay.reporter import Reporter
 from aioutbox._relay.signal import Signal
 from aioutbox._store.connections import (
     CONNECT_TIMEOUT,
+    Access,
     Connection,
     NoFreeConnectionError,
     Source,
-    Turn,
     is_behind_pooler,
     terminate,
 )
@@ -54,7 +54,7 @@ class Waker:
         self._interval = interval
         self._reporter = reporter
         self._connection: Connection | None = None
-        self._turn: Turn = nullcontext
+        self._access: Access = nullcontext
         self._nudge = Signal()
         self._wants_gate = False
         self._has_gate = False
@@ -77,7 +77,7 @@ class Waker:
     async def run(self, name: str, *args: Any) -> Rows:
         """Run a statement on the listening connection."""
         connection = self._connection
-        async with self._turn():
+        async with self._access():
             if connection is None or connection is not self._connection:
                 raise DatabaseUnavailableError("The listening connection is gone.")
             try:
@@ -111,8 +111,8 @@ class Waker:
             self._set_mode("small pool")
             await asyncio.sleep(self._interval)
             return
-        async with self._source.dedicated() as (connection, self._turn):
-            async with self._turn(), asyncio.timeout(CONNECT_TIMEOUT):
+        async with self._source.dedicated() as (connection, self._access):
+            async with self._access(), asyncio.timeout(CONNECT_TIMEOUT):
                 direct = not await is_behind_pooler(connection)
             if direct:
                 await self._serve(connection)
@@ -122,7 +122,7 @@ class Waker:
 
     async def _serve(self, connection: Connection) -> None:
         eviction = f"{max(3 * self._interval, 10):.0f}s"
-        async with self._turn():
+        async with self._access():
             (prepared,) = await self._database.run_on(connection, "prepare_listener", eviction)
             channel, two_phase, _ = prepared
             async with asyncio.timeout(CONNECT_TIMEOUT):

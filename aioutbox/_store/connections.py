@@ -33,7 +33,7 @@ else:
     Pool, Connection = asyncpg.Pool, asyncpg.Connection
 
 T = TypeVar("T")
-Turn: TypeAlias = Callable[[], AbstractAsyncContextManager[object]]
+Access: TypeAlias = Callable[[], AbstractAsyncContextManager[object]]
 """Waits until the listening connection is free, and holds it for the block."""
 
 CONNECT_TIMEOUT = 5.0
@@ -66,7 +66,7 @@ class Source(Protocol):
 
     def can_dedicate(self) -> bool: ...
 
-    def dedicated(self) -> AbstractAsyncContextManager[tuple[Connection, Turn]]:
+    def dedicated(self) -> AbstractAsyncContextManager[tuple[Connection, Access]]:
         """Give a connection to listen on. Closing it afterwards releases its session's locks.
 
         If these connections keep failing, the pause before each new one grows.
@@ -168,7 +168,7 @@ class BorrowedPool:
         return 2 * (self._dedicated[id(self._pool)] + 1) < self._pool.get_max_size()
 
     @asynccontextmanager
-    async def dedicated(self) -> AsyncIterator[tuple[Connection, Turn]]:
+    async def dedicated(self) -> AsyncIterator[tuple[Connection, Access]]:
         self._dedicated.update([id(self._pool)])
         try:
             async with _paced(self._dedications), self.lend(None, vital=True) as connection:
@@ -211,7 +211,7 @@ class OwnConnections:
         return True
 
     @asynccontextmanager
-    async def dedicated(self) -> AsyncIterator[tuple[Connection, Turn]]:
+    async def dedicated(self) -> AsyncIterator[tuple[Connection, Access]]:
         pool = self._pools.get()
         with pool.kept_open():
             async with _paced(self._dedications):
@@ -219,7 +219,7 @@ class OwnConnections:
                     seat.listens = True
                 try:
                     assert seat.connection is not None
-                    yield seat.connection, partial(pool.turn_on, seat)
+                    yield seat.connection, partial(pool.access_to, seat)
                 finally:
                     pool.retire(seat)
 

@@ -14,6 +14,10 @@ from aioutbox._store.database import MAX_TIMEOUT, Database, sqlstate
 from aioutbox._store.sql import SQL_FILES, VERSION, statement, template
 
 _RENAMED = "AO003"
+_OLDER_RELAYS_STOP = (
+    " That stops the relays of older releases, and cannot be undone. So if your application is to"
+    " stay on its release for now, use that release here too."
+)
 
 
 def _entries(folder: Traversable) -> list[Traversable]:
@@ -65,9 +69,13 @@ async def installed_version(database: Database) -> int:
     return int(await database.value("schema_version"))
 
 
-async def ensure_schema(database: Database, *, migrate: bool) -> bool:
-    """Migrate if allowed, and raise unless the schema then serves this release. True if changed."""
+async def ensure_schema(database: Database, *, migrate: bool, upgrade: bool = True) -> bool:
+    """Migrate if allowed, and raise unless the schema then serves this release. True if changed.
+
+    Without `upgrade` it may create the schema, but leaves an older one as it is.
+    """
     version = await installed_version(database)
+    migrate = migrate and (upgrade or version in (0, VERSION))
     changed = False
     renamed = await _renamed(database) if version >= VERSION else None
     if migrate and (version < VERSION or (renamed and version == VERSION)):
@@ -79,6 +87,7 @@ async def ensure_schema(database: Database, *, migrate: bool) -> bool:
         raise SchemaError(
             f"{found}, and this release needs {VERSION}. Run `aioutbox migrate`, "
             "apply `aioutbox migrate --sql`, or start an Outbox with migrate=True."
+            + (_OLDER_RELAYS_STOP if version else "")
         )
     if version > VERSION and await database.value("oldest_served") > VERSION:
         raise SchemaError(f"{found}, which no longer serves this release. Upgrade aioutbox.")

@@ -79,7 +79,7 @@ class OwnPool:
                         return
 
     @asynccontextmanager
-    async def turn_on(self, seat: Seat) -> AsyncIterator[None]:
+    async def access_to(self, seat: Seat) -> AsyncIterator[None]:
         async with self._held("vital", lambda: None if seat.holder else seat):
             yield
 

@@ -14,7 +14,7 @@ import asyncpg
 
 from aioutbox._errors import DatabaseUnavailableError
 from aioutbox._store.bookmark import Bookmark
-from aioutbox._store.database import Rows
+from aioutbox._store.database import Rows, sqlstate
 from aioutbox._store.rows import (
     Blocked,
     Claimant,
@@ -145,7 +145,7 @@ class RelayStore:
         try:
             answer = await run("claim", _to_json(request), _stretches(acknowledged.done))
         except asyncpg.PostgresError as error:
-            if getattr(error, "sqlstate", None) != _RESTARTED:
+            if sqlstate(error) != _RESTARTED:
                 raise
             self._boot = None
             raise RestartedError(str(error)) from None

@@ -5,7 +5,8 @@ import asyncio
 import asyncpg
 import pytest
 
-from aioutbox import Record, migration_sql
+from aioutbox import Record, SchemaError, migration_sql
+from aioutbox._cli.guest import GuestOutbox
 from tests.support.harness import ids_by_key
 from tests.upgrade import catalog, version_2
 from tests.upgrade.version_2 import OldAdmin, OldRelay
@@ -97,3 +98,11 @@ async def test_an_upgrade_under_load_deadlocks_nobody_and_loses_nothing(app, old
     assert sorted(arrived) == sorted(written)
     assert ids_by_key(map(written.get, arrived)) == ids_by_key(written.values())
     assert len(app.broker.acked) == len({call.record.id for call in app.broker.acked})
+
+
+async def test_the_command_lines_own_relay_does_not_stop_them_by_an_upgrade(app):
+    await app.pool.execute(version_2.SCHEMA)
+    with pytest.raises(SchemaError, match="stops the relays of older releases"):
+        await GuestOutbox(app.broker, app.dsn, one_broker=False).drain()
+    async with app.pool.acquire() as conn:
+        assert await (await OldRelay(conn).start()).claim() == []
