@@ -25,7 +25,7 @@ _MODULES = {
     "pruning": ("pruning",),
     "isolation": ("fairness", "dead_topics", "hanging", "isolation", "expiry"),
     "pace": ("slow_tail", "slow_always", "throttled", "rate_limit"),
-    "faults": ("bad_link", "poison", "frozen", "subtransactions"),
+    "faults": ("bad_link",),
     "conditions": ("backlog", "memory", "snapshot", "relays", "event_loop", "network", "hooks"),
     "handlers": ("handlers",),
     "subscriptions": ("dead_subscription", "fan_out", "customers"),
