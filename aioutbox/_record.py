@@ -209,7 +209,8 @@ def _seconds_until(name: str, when: object) -> float:
         distance = when.total_seconds()
     elif not isinstance(when, datetime):
         raise InvalidRecordError(
-            f"{name} is a {type(when).__name__}. Pass an aware datetime or a timedelta."
+            f"{name} has the type {type(when).__name__}. Pass an aware datetime, a timedelta, or "
+            'text with a unit, such as "30s".'
         )
     elif when.utcoffset() is None:
         raise InvalidRecordError(

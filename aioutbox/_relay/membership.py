@@ -82,7 +82,7 @@ class Membership:
                 logging.WARNING,
                 "Records of %s are left to other relays. If none has those topics any more, set "
                 "the topics with admin.subscribe()",
-                ", ".join(map(repr, sorted(others))),
+                "all other topics" if "*" in others else ", ".join(map(repr, sorted(others))),
             )
         if not stored["has_retention"] and settings.retention is None:
             self._reporter.log(

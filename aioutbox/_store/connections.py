@@ -172,9 +172,9 @@ class BorrowedPool:
         self._dedicated.update([id(self._pool)])
         try:
             async with _paced(self._dedications), self.lend(None, vital=True) as connection:
-                turn = asyncio.Lock()
+                lock = asyncio.Lock()
                 try:
-                    yield connection, lambda: turn
+                    yield connection, lambda: lock
                 finally:
                     terminate(connection)
         finally:

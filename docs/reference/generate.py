@@ -27,7 +27,7 @@ These pages describe every public name and option. They are made from the docstr
 editor shows the same text. Any name that is not listed here may change without notice.
 
 Wherever an option is a duration, you can pass seconds, a `timedelta`, or text with a unit, such as
-`"500ms"`, `"1h 30m"` or `"7d"`."""
+`"500ms"`, `"1h 30m"` or `"7d"`. Only the times of a `Record` refuse a bare number."""
 LINE_LENGTH = 100
 
 

@@ -124,7 +124,7 @@ async def test_bad_input_is_refused_with_its_cause(conn):
         await Writer().write(conn, Record("t", 1), replace="no")
     for options, cause in (
         ({"expires_at": datetime(2030, 1, 1)}, "expires_at is a naive"),
-        ({"expires_at": 300}, "expires_at is a int"),
+        ({"expires_at": 300}, "expires_at has the type int"),
         ({"expires_at": timedelta.max}, "100 years"),
         ({"expires_at": timedelta(minutes=5), "deliver_at": DAY}, "counts from the write"),
     ):
