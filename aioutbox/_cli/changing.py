@@ -165,7 +165,7 @@ async def _why_none(admin: Admin, filters: dict[str, Any]) -> str:
     if not found:
         return "No record of any status was found. Check the filters with `aioutbox list`."
     state, choice = found[0].outcome or found[0].status, "outcome" if found[0].outcome else "status"
-    return f"The latest that the other filters match is {state}. Choose with --{choice}."
+    return f"The newest record that matches is {state}. To choose those, pass --{choice} {state}."
 
 
 def _spell(count: int, selection: Selection) -> str:

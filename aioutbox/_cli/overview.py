@@ -162,7 +162,7 @@ def _tables(backlog: Stats, relays: Sequence[RelayInfo], now: datetime) -> Itera
     if keys := [key for key in backlog.blocked_keys if not key.symptom]:
         yield Text("\n").join([text("blocked keys", "bold"), *map(_blocked_key, keys)])
     if len(keys) < len(backlog.blocked_keys):
-        yield text("Keys that only wait for the problems above are left out.", "dim")
+        yield text("Some keys wait only for the problems above, and are not listed.", "dim")
     if relays:
         yield table(
             [*named, "relay", "state", "wake-ups", "last seen"],

@@ -1,8 +1,11 @@
 """The one loop that talks to the database about rows: settle, claim, park, expire, wait."""
 
 import asyncio
+from contextlib import suppress
 from time import monotonic
 from typing import Protocol
+
+from anyio.abc import TaskGroup
 
 from aioutbox._relay.announce import announce
 from aioutbox._relay.lease import Lease
@@ -11,7 +14,7 @@ from aioutbox._relay.reporter import Reporter
 from aioutbox._relay.scheduler.ledger import Batch, bytes_of
 from aioutbox._relay.scheduler.scheduler import Scheduler
 from aioutbox._relay.waker import Waker
-from aioutbox._store.relay import RelayStore
+from aioutbox._store.relay import RelayStore, Runner
 from aioutbox._store.rows import Claimed, Outcomes, Parking, Settled
 from aioutbox.events import Claimed as ClaimedEvent
 from aioutbox.events import Expired
@@ -33,7 +36,10 @@ class Loop:
         pacing: Pacing,
         reporter: Reporter,
         listener: Listener,
+        group: TaskGroup,
+        run_aside: Runner,
     ) -> None:
+        """`run_aside` uses another connection than the loop's, if there is one."""
         self._store = store
         self._scheduler = scheduler
         self._lease = lease
@@ -41,11 +47,21 @@ class Loop:
         self._pacing = pacing
         self._reporter = reporter
         self._listener = listener
+        self._group = group
+        self._run_aside = run_aside
+        self._nothing_aside = asyncio.Event()
+        self._nothing_aside.set()
 
     async def step(self) -> None:
         """One round. If the settle fails nothing is claimed, since that would only repeat."""
+        await self._nothing_aside.wait()
         scheduler, this_round = self._scheduler, self._pacing.begin()
-        if scheduler.has_outcomes and not (self._may_claim() and scheduler.outcomes_can_wait):
+        batch_along = None
+        if not scheduler.has_outcomes:
+            if not self._may_claim():
+                await self._pacing.wait_for_news()
+                return
+        elif not (self._may_claim() and scheduler.claim_can_pass_outcomes):
             with self._reporter.watching("settle"):
                 async with self._waker.connected() as run:
                     batch = scheduler.outcomes()
@@ -53,15 +69,21 @@ class Loop:
             self._end_settle(batch, settled)
             if not self._may_claim():
                 return
-            batch_along = None
-        elif not self._may_claim():
-            await self._pacing.wait_for_news()
-            return
+        elif scheduler.outcomes_can_wait:
+            batch_along = scheduler.outcomes()
         else:
-            batch_along = scheduler.outcomes() if scheduler.has_outcomes else None
+            self._nothing_aside.clear()
+            self._group.start_soon(self._settle_aside, scheduler.outcomes(), name="aioutbox settle")
         with self._reporter.watching("claim"):
             await self._claim(this_round, batch_along)
         await self._pacing.wait(this_round)
+
+    async def _settle_aside(self, batch: Batch) -> None:
+        """Settle many acknowledgements during the claim. After an error the next round does it."""
+        with suppress(Exception), self._reporter.watching("settle"):
+            self._end_settle(batch, await self._store.settle(self._run_aside, batch))
+        self._nothing_aside.set()
+        self._pacing.wake()
 
     def _may_claim(self) -> bool:
         return self._lease.is_held and not self._pacing.finished

@@ -32,8 +32,6 @@ class Round:
     was_armed: bool
     """Writers were already sending NOTIFY when it began."""
     held_rows: bool
-    was_paced: bool
-    """Rows waited for a rate limit when it began, so its claim did not ask for them."""
     answer: Claimed | None = None
     got_on: bool = False
     """It leased, parked or passed something, so polling starts again at its quickest."""
@@ -61,8 +59,7 @@ class Pacing(ABC):
 
     def begin(self) -> Round:
         self._waker.work.clear()
-        scheduler, now = self._scheduler, monotonic()
-        return Round(now, self._waker.armed, scheduler.holds_rows, scheduler.is_paced(now))
+        return Round(monotonic(), self._waker.armed, self._scheduler.holds_rows)
 
     async def wait_for_news(self) -> None:
         await self._waker.work.wait_up_to(_LINGER)
@@ -127,6 +124,13 @@ class DrainPacing(Pacing):
         super().__init__(scheduler, waker)
         self._more_may_come = more_may_come
         self._last_lines: list[Line] = []
+        self._was_paced = False
+        """Rows waited for a rate limit when the round began, so its claim did not ask for them."""
+
+    def begin(self) -> Round:
+        this_round = super().begin()
+        self._was_paced = self._scheduler.is_paced(this_round.began)
+        return this_round
 
     def after_publishes(self) -> None:
         self.wake()
@@ -143,7 +147,7 @@ class DrainPacing(Pacing):
             await self._waker.work.wait_up_to(_LONGEST_POLL)
         elif scheduler.is_paced(last.began):
             await self._waker.work.wait_up_to(scheduler.next_rest_end(last.began) - monotonic())
-        elif answer.blocked or last.was_paced:
+        elif answer.blocked or self._was_paced:
             await asyncio.sleep(_GAP)
         elif not (last.got_on or last.held_rows or lines_moved or await self._more_may_come(last)):
             self.finish()

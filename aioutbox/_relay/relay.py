@@ -121,7 +121,9 @@ class Relay:
             lease.put_on_trial,
             self._after_publishes,
         )
-        self._loop = Loop(store, scheduler, lease, waker, self._pacing, reporter, self)
+        self._loop = Loop(
+            store, scheduler, lease, waker, self._pacing, reporter, self, self._group, self._run
+        )
         self._upkeep = Upkeep(store, self._run, self._pacing.wake)
 
     @property

@@ -25,7 +25,7 @@ async def test_a_connection_that_drops_mid_statement_repeats_nothing(
     app, proxy, cut, statement, monkeypatch
 ):
     if statement == b".settle(":
-        monkeypatch.setattr("aioutbox._relay.scheduler.ledger._MOST_WITH_A_CLAIM", 0)
+        monkeypatch.setattr("aioutbox._relay.scheduler.scheduler._MOST_WITH_A_CLAIM", 0)
     app.broker.script = lambda call: asyncio.sleep(0.001)
     records = numbered(600, keys=5)
     await app.start(database=proxy.reroute(app.dsn), batch_size=20, lease=600, iteration_rate=600)

@@ -158,7 +158,7 @@ async def test_short_lifetimes_beside_many_deliveries_with_a_long_one(app, relay
     await assert_flat(relay, work, healthy_stream(app, relay, 0))
 
 
-async def test_a_large_claim_looks_up_each_key_once_if_nothing_has_failed(app, relay):
+async def test_a_large_claim_looks_up_no_single_key_if_nothing_has_failed(app, relay):
     await app.write(*numbered(2000, keys=1000))
     await deliver(relay, 2000)
     meters = []
@@ -166,7 +166,7 @@ async def test_a_large_claim_looks_up_each_key_once_if_nothing_has_failed(app, r
         await app.write(*numbered(1000, keys=keys))
         meters.append(Meter(relay))
         await deliver(relay, 1000)
-    assert meters[1].pages - meters[0].pages < 8 * 1000
+    assert meters[1].pages - meters[0].pages < 2 * 1000
 
 
 @pytest.mark.parametrize("keys", [0, 5])

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from aioutbox import Record
+from aioutbox._store.relay import RelayStore
 from aioutbox.events import Claimed
 from tests.support.harness import hang, numbered
 
@@ -99,3 +100,20 @@ async def test_a_rate_limit_survives_a_clock_that_steps_back(app):
     assert stepped == "UPDATE 1"
     await app.write(*numbered(20))
     await app.events.delivered(30, within=5)
+
+
+async def test_claims_go_on_while_a_large_batch_of_acknowledgements_is_settled(app, monkeypatch):
+    settle, claimed_meanwhile = RelayStore.settle, asyncio.Event()
+
+    async def settle_after_the_next_claim(store, run, outcomes):
+        if len(outcomes.done) > 100 and not claimed_meanwhile.is_set():
+            await app.events.next(Claimed)
+            claimed_meanwhile.set()
+        return await settle(store, run, outcomes)
+
+    monkeypatch.setattr(RelayStore, "settle", settle_after_the_next_claim)
+    records = await app.write(*numbered(5000, keys=500))
+    await app.start(batch_size=500)
+    await app.events.delivered(len(records))
+    assert claimed_meanwhile.is_set()
+    app.broker.assert_each_once_in_key_order(records)

@@ -55,6 +55,9 @@ class Link:
     def free_slots(self, standing: Standing) -> int:
         return min([slots.free(standing) for slots in self._slots])
 
+    def parties_with_calls(self) -> set[object]:
+        return {party for slots in self._slots for party in slots.holders()}
+
     def admits(self, flow: "Flow") -> bool:
         """Whether the flow may have another call in flight."""
         for slots in self._slots:

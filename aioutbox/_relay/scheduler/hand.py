@@ -2,11 +2,12 @@
 
 from collections import Counter, deque
 from collections.abc import Iterable
+from operator import attrgetter
 
 from aioutbox._relay.scheduler.flow import Call, Flow, Lane
 from aioutbox._relay.scheduler.flows import Flows
 from aioutbox._relay.scheduler.keys import Keys
-from aioutbox._relay.scheduler.ledger import Ledger, flow_name_of
+from aioutbox._relay.scheduler.ledger import Ledger
 from aioutbox._relay.scheduler.shares import Standing
 from aioutbox._relay.scheduler.window import LONGEST_TIMEOUT
 from aioutbox._store.rows import Returned, ReturnState, Row
@@ -14,6 +15,8 @@ from aioutbox._store.rows import Returned, ReturnState, Row
 _CALL_BYTES = 4 * 1024 * 1024
 # After so many relays died while they held a row, it is published alone. SQL's release() agrees.
 _SUSPECT_DEATHS = 4
+
+_flow_name = attrgetter("topic", "tenant")
 
 
 class Hand:
@@ -28,7 +31,7 @@ class Hand:
 
     def take(self, rows: list[Row]) -> dict[Flow, int]:
         """Takes rows in seq order, and returns how many each flow got. The caller files those."""
-        by_name = Counter(map(flow_name_of, rows))
+        by_name = Counter(map(_flow_name, rows))
         counts = {self._flows.get(*name): count for name, count in by_name.items()}
         for flow, count in counts.items():
             flow.unstarted += count

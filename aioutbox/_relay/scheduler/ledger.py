@@ -1,10 +1,9 @@
 """What a relay holds, from the claim until the settle."""
 
 import secrets
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
-from itertools import groupby
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import NamedTuple
 
 from aioutbox._store.rows import Dropped, Outcomes, Returned, Row
@@ -12,9 +11,7 @@ from aioutbox._store.rows import Dropped, Outcomes, Returned, Row
 MEMORY_BYTES = 64 * 1024 * 1024
 # What a row in hand takes besides its payload and headers.
 _ROW_BYTES = 600
-_MOST_WITH_A_CLAIM = 100
 
-flow_name_of = attrgetter("topic", "tenant")
 _claim_of = attrgetter("claim")
 _size_of = attrgetter("size")
 
@@ -54,11 +51,6 @@ class Batch(Outcomes):
     frees_rows: bool = False
     """A call's last row was not fresh. Others may be parked behind it, so the settle is urgent."""
 
-    @property
-    def can_go_with_claim(self) -> bool:
-        # Giving back locks other relays' rows, which a claim must not: see SQL's park().
-        return len(self) == len(self.done) <= _MOST_WITH_A_CLAIM
-
 
 @dataclass(slots=True)
 class _Claim:
@@ -74,7 +66,7 @@ class Ledger:
         self.claims: dict[int, _Claim] = {}
         """By token, oldest first."""
         self.bytes = 0
-        self.bytes_by_flow: Counter[tuple[str, str]] = Counter()
+        self.bytes_by_flow: defaultdict[tuple[str, str], int] = defaultdict(int)
         """Without the oversize row, which must not crowd out the flows that share its memory."""
         self.oversize: Row | None = None
         # Tokens are unique among all relays, and count up.
@@ -112,11 +104,11 @@ class Ledger:
         if self.oversize is not None and any(row is self.oversize for row in rows):
             self.oversize = None
         self.claims = {token: claim for token, claim in self.claims.items() if claim.rows}
-        self.bytes_by_flow = +self.bytes_by_flow
+        self.bytes_by_flow = defaultdict(int, filter(itemgetter(1), self.bytes_by_flow.items()))
 
     def _count_bytes(self, rows: list[Row], sign: int) -> None:
         self.bytes += sign * bytes_of(rows)
-        if self.oversize is not None:
-            rows = [row for row in rows if row is not self.oversize]
-        for name, run in groupby(rows, flow_name_of):
-            self.bytes_by_flow[name] += sign * bytes_of(list(run))
+        by_flow, oversize = self.bytes_by_flow, self.oversize
+        for row in rows:
+            if row is not oversize:
+                by_flow[row.topic, row.tenant] += sign * (row.size + _ROW_BYTES)

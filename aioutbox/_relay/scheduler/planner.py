@@ -112,8 +112,11 @@ class Planner:
         held: Counter[object] = Counter()
         for flow in lane.to_start.members:
             held[flow.party] += len(flow.first_rows)
-        capped = {f for f in lane.to_start.members if free_slots > 0 and not link.admits(f)}
-        spare = size - sum(len(flow.first_rows) for flow in lane.to_start.members - capped)
+        parties = link.parties_with_calls() & held.keys() if free_slots > 0 else ()
+        capped = {
+            f for party in parties for f in lane.to_start.parties[party] if not link.admits(f)
+        }
+        spare = size - held.total() + sum(len(flow.first_rows) for flow in capped)
         return _Room(startable, spare, size // len(lane.to_claim.parties), held, capped)
 
     def _rows_wanted_by(self, flow: Flow, startable: int) -> int:

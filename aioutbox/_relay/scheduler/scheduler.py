@@ -29,6 +29,7 @@ Results: TypeAlias = Sequence[Exception | None] | None
 
 # A key whose rows have been in hand for this long gets no more. The rest of its backlog is parked.
 _SLOW_CLAIM = 1.0
+_MOST_WITH_A_CLAIM = 100
 _TROUBLE_WORDS = {
     State.DOWN: "is down",
     State.UNROUTED: "has no route",
@@ -101,10 +102,16 @@ class Scheduler:
         return bool(self._ledger.open or self._ledger.settling)
 
     @property
-    def outcomes_can_wait(self) -> bool:
-        """They are a few acknowledgements that nothing waits for, and can go with a later claim."""
+    def claim_can_pass_outcomes(self) -> bool:
+        """They are only acknowledgements that no row waits for, so they need not go first."""
         batch = self._ledger.open
-        return self._ledger.settling is None and batch.can_go_with_claim and not batch.frees_rows
+        is_plain = len(batch) == len(batch.done) and not batch.frees_rows
+        return is_plain and self._ledger.settling is None
+
+    @property
+    def outcomes_can_wait(self) -> bool:
+        """They are also so few that a later claim can take them along."""
+        return self.claim_can_pass_outcomes and len(self._ledger.open.done) <= _MOST_WITH_A_CLAIM
 
     def next_rest_end(self, now: float) -> float:
         return self._paced_until if self._paced_until > now else self._flows.next_rest_end

@@ -1,6 +1,8 @@
 """The one rule by which flows share anything scarce: slots for calls, and bytes of memory."""
 
+from collections.abc import Iterator
 from enum import IntEnum
+from itertools import chain
 from math import ceil
 
 
@@ -33,12 +35,17 @@ class Shares:
     def free(self, standing: Standing) -> int:
         return min(self._free[: standing + 1]) if standing else self._free[0]
 
+    def holders(self) -> Iterator[object]:
+        """The parties that hold anything."""
+        return chain.from_iterable(self._held)
+
     def admits(self, party: object, flow: object, standing: Standing) -> bool:
         """One flow must not use up its party's share for the others.
 
         So for a flow that holds nothing, each other flow of the party counts as holding one.
         """
-        by_flow = self._held[standing].get(party, {})
+        if (by_flow := self._held[standing].get(party)) is None:
+            return self.free(standing) > 0
         held = sum(by_flow.values()) if flow in by_flow else len(by_flow)
         return held < _GREED[standing] * self.free(standing)
 
@@ -46,8 +53,12 @@ class Shares:
         """A negative amount gives back."""
         for better in _THIS_AND_BETTER[standing]:
             self._free[better] -= amount
-        by_flow = self._held[standing].pop(party, {})
-        if held := by_flow.pop(flow, 0) + amount:
+        by_party = self._held[standing]
+        if (by_flow := by_party.get(party)) is None:
+            by_party[party] = {flow: amount}
+        elif held := by_flow.get(flow, 0) + amount:
             by_flow[flow] = held
-        if by_flow:
-            self._held[standing][party] = by_flow
+        elif len(by_flow) == 1:
+            del by_party[party]
+        else:
+            del by_flow[flow]

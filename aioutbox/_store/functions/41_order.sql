@@ -68,24 +68,36 @@ END $$;
 -- row that changed its state in between could be missed.
 CREATE OR REPLACE FUNCTION find_blockers(sub integer, want demand, mark bookmark, locked tid[])
 RETURNS jsonb LANGUAGE plpgsql AS $$
+DECLARE
+    last bigint := (SELECT max(q.seq) FROM queue q WHERE q.ctid = ANY (locked));
+    -- If few rows come before the locked ones, reading them all costs less than a look for each key.
+    near boolean := last - mark.lowest < 8 * cardinality(locked);
 BEGIN
     RETURN (
         SELECT jsonb_object_agg(f.key_hash, f.first) FROM (
             -- Arrays compare by their first element, so this keeps the pair with the lowest seq.
-            SELECT k.key_hash, min(ARRAY[
-                r.seq, (k.state IN ('due', 'failed') OR r.claim = ANY (want.slow) IS TRUE)::integer
-            ]) AS first
-            FROM (SELECT DISTINCT c.key_hash, 'fresh'::delivery_state AS state, mark.floor AS bound
-                  FROM queue c WHERE c.ctid = ANY (locked)
-                  UNION ALL
-                  SELECT u.key_hash, unnest('{ready,due,behind,failed}'::delivery_state[]), mark.lowest
-                  FROM keys_to_check(sub, locked, 'ready', mark.lowest) u) k,
-            LATERAL (
-                SELECT r.seq, r.claim FROM key_rows(sub, k.key_hash, k.state) r
-                WHERE r.seq BETWEEN k.bound AND (SELECT max(q.seq) FROM queue q WHERE q.ctid = ANY (locked))
-                  AND (r.claim = ANY (want.recent)) IS NOT TRUE
-                  AND r.tid NOT IN (SELECT unnest(locked))
-                LIMIT 1) r
+            SELECT b.key_hash, min(ARRAY[
+                b.seq, (b.state IN ('due', 'failed') OR b.claim = ANY (want.slow) IS TRUE)::integer
+            ]) AS first FROM (
+                (SELECT q.key_hash, q.seq, q.state, q.claim FROM queue q
+                 WHERE near AND q.subscription = sub AND q.seq BETWEEN mark.lowest AND last
+                   AND q.key_hash IS NOT NULL AND (q.claim = ANY (want.recent)) IS NOT TRUE
+                   AND q.ctid NOT IN (SELECT unnest(locked))
+                 ORDER BY q.seq)
+                UNION ALL
+                SELECT k.key_hash, r.seq, k.state, r.claim FROM (
+                    SELECT DISTINCT c.key_hash, 'fresh'::delivery_state AS state, mark.floor AS bound
+                    FROM queue c WHERE c.ctid = ANY (locked)
+                    UNION ALL
+                    SELECT u.key_hash, unnest('{ready,due,behind,failed}'::delivery_state[]), mark.lowest
+                    FROM keys_to_check(sub, locked, 'ready', mark.lowest) u) k,
+                LATERAL (
+                    SELECT r.seq, r.claim FROM key_rows(sub, k.key_hash, k.state) r
+                    WHERE r.seq BETWEEN k.bound AND last
+                      AND (r.claim = ANY (want.recent)) IS NOT TRUE
+                      AND r.tid NOT IN (SELECT unnest(locked))
+                    LIMIT 1) r
+                WHERE NOT near) b
             GROUP BY 1) f);
 END $$;
 
