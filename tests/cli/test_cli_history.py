@@ -25,7 +25,7 @@ async def test_a_record_that_was_given_up_is_shown_and_sent_again(app, cli):
         ("expired", None),
     ]
 
-    assert "is expired. Choose with --outcome" in (await cli("requeue", "--tenant", "acme")).err
+    assert "pass --outcome expired" in (await cli("requeue", "--tenant", "acme")).err
     for verb in ("requeue", "erase"):
         refused = await cli(verb, record.id, "--tenant", "other", "--yes")
         assert (refused.code, "left out by the filters" in refused.err) == (1, True)

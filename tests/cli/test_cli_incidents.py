@@ -59,7 +59,7 @@ async def test_filters_mean_what_was_meant(app, cli):
     assert str(hook.id) in (await cli("list", "--since", today, "--until", today)).out
 
     nothing = await cli("skip", "--topic", "hook.42.*", "-y")
-    assert "is pending. Choose with --status" in nothing.err
+    assert "is pending. To choose those, pass --status pending" in nothing.err
     await app.admin.fail(hook.id, other.id)
     assert "Skipped 1 failed record" in (await cli("skip", "--topic", "hook.42.*", "-y")).out
     assert "Check the filters" in (await cli("skip", "--topic", "hock.*", "-y")).err
