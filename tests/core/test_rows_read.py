@@ -6,7 +6,7 @@ from datetime import timedelta
 import pytest
 
 from aioutbox import Record, Writer
-from aioutbox._store.rows import FlowNote, Outcomes, Returned
+from aioutbox._store.rows import Demand, FlowNote, Line, Outcomes, Returned
 from tests.core.store import ManualRelay
 from tests.support.harness import numbered
 
@@ -140,6 +140,14 @@ async def test_beside_a_paused_topic_and_records_for_tomorrow(app, relay):
     # The first claim of keyed rows moves two bounds past the rows that have no key.
     assert await rows_read_to_deliver(relay) < 2 * 6000 + 10 * BATCH
     assert await rows_read_to_deliver(relay) < 10 * BATCH
+
+
+async def test_no_pause_is_looked_up_for_a_line_that_is_only_ruled_out(app, relay):
+    await app.admin.pause("t")
+    await find_lines(relay)
+    ruled_out = [Line("t", str(n), "fresh", None) for n in range(BATCH)]
+    demand = Demand(token=0, rows=0, bytes=0, lines=ruled_out, lane_rows=[0])
+    assert await rows_read(relay, relay.store.claim(relay.run, demand, Outcomes())) < BATCH / 2
 
 
 async def test_beside_a_dead_flow(app, relay):

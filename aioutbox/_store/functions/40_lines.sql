@@ -101,9 +101,11 @@ BEGIN
                    coalesce(max(l.lane), cardinality(want.lane_rows)))::flow_line
         FROM unnest(want.lines || found_lines) WITH ORDINALITY l
         WHERE (l.topic ~ who.pattern) IS NOT FALSE
-          AND ((SELECT true FROM pause LIMIT 1) IS NULL
-               OR NOT EXISTS (SELECT FROM pauses_of(who.subscription, l.topic, l.tenant)))
-        GROUP BY l.topic, l.tenant, l.state HAVING min(l.first) IS NOT NULL
+        GROUP BY l.topic, l.tenant, l.state
+        -- Many lines are listed only to rule them out, and need no look for a pause.
+        HAVING min(l.first) IS NOT NULL
+           AND ((SELECT true FROM pause LIMIT 1) IS NULL
+                OR NOT EXISTS (SELECT FROM pauses_of(who.subscription, l.topic, l.tenant)))
         ORDER BY min(l.ordinality));
 END $$;
 
