@@ -1,5 +1,17 @@
 """A history as text, for the person who has to explain a breach."""
 
+import pytest
+
+
+def report(history, breaches, folder):
+    if breaches:
+        (path := folder / "timeline.txt").write_text(timeline(history))
+        examples = {}
+        for breach in breaches:
+            examples.setdefault(breach.partition(":")[0], breach)
+        summary = f"{len(breaches)} breaches in all. What happened is in {path}"
+        pytest.fail("\n".join([*examples.values(), summary, *history.mix]), pytrace=False)
+
 
 def timeline(history):
     """One line for each fact, in the order in which they began."""
