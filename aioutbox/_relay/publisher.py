@@ -256,7 +256,8 @@ def _are_outcomes(results: object, count: int) -> bool:
 def _as_error(raised: BaseException | None, timeout: asyncio.Timeout, call: Call) -> Exception:
     error: Exception
     if timeout.expired():
-        raised = raised and (raised.__cause__ or raised)
+        # The cancellation is the TimeoutError's context. Python 3.11.2 gives it no cause.
+        raised = raised and (raised.__context__ or raised)
         # An adapter names the cause in a note on the cancellation, as that passes through it.
         notes = getattr(raised, "__notes__", ())
         error = PublishTimeoutError(

@@ -10,6 +10,7 @@ from redis.asyncio import Redis
 from aioutbox import ConfigurationError, NoRouteError, RoutingBroker
 from aioutbox.brokers import Router, broker_from_url
 from tests.brokers.rigs import delivery
+from tests.support.marks import inspects_an_async_mock
 
 
 class Plain:
@@ -39,6 +40,7 @@ def test_an_exact_topic_wins_and_then_the_first_pattern():
     assert list(map(router.broker_for, topics)) == [orders, audit, rest, rest]
 
 
+@inspects_an_async_mock
 def test_a_mock_is_not_taken_for_another_router():
     broker = AsyncMock()
     assert Router({"*": broker}).broker_for("orders") is broker

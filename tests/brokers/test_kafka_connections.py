@@ -184,7 +184,7 @@ async def test_the_relays_own_timeout_is_told_the_cause(rig, front):
         with pytest.raises(TimeoutError) as caught:
             async with asyncio.timeout(1.5):
                 await broker.publish(rig.topic, b"1", record=delivery())
-    assert "Invalid username or password" in caught.value.__cause__.__notes__[0]
+    assert "Invalid username or password" in caught.value.__context__.__notes__[0]
 
 
 async def test_a_session_that_must_log_in_again_fails_no_attempt(rig, front):

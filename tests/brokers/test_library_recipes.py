@@ -89,8 +89,11 @@ async def test_faststream_holds_a_record_until_its_subscriber_has_a_queue(app, u
         received.put_nowait((body, message.message_id, message.headers["h"], mode))
 
     (record,) = await app.write(Record(name, {"id": 7}, headers={"h": "v"}))
-    async with rabbit, app.outbox(recipe.FastStreamBroker(rabbit), retry=QUICKLY):
-        await refused(app, record, "NO_ROUTE")
+    async with rabbit:
+        async with app.outbox(recipe.FastStreamBroker(rabbit), retry=QUICKLY):
+            await refused(app, record, "NO_ROUTE")
+        # FastStream ignores a message that arrives while its subscriber is starting.
         await rabbit.start()
-        message = await asyncio.wait_for(received.get(), PATIENCE)
+        async with app.outbox(recipe.FastStreamBroker(rabbit)):
+            message = await asyncio.wait_for(received.get(), PATIENCE)
     assert message == ({"id": 7}, str(record.id), "v", aio_pika.DeliveryMode.PERSISTENT)

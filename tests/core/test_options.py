@@ -13,6 +13,7 @@ import aioutbox
 from aioutbox import ConfigurationError, Outbox, Record, Status
 from aioutbox.events import Claimed, Idle, Listening, Pruned
 from tests.support.harness import ScriptedBroker, numbered
+from tests.support.marks import inspects_an_async_mock
 
 DSN = "postgresql://nobody@127.0.0.1:1/none"
 
@@ -82,6 +83,7 @@ def test_what_is_not_a_broker_is_refused(broker, advice):
         Outbox(broker, DSN)
 
 
+@inspects_an_async_mock
 async def test_a_mock_serves_as_a_broker(app):
     broker = AsyncMock()
     await app.write(Record("t", b"x"))

@@ -45,7 +45,8 @@ class KafkaFront:
 
     def cut(self):
         for socket in self._sockets:
-            socket.transport.abort()
+            if not socket.is_closing():
+                socket.transport.abort()
 
     async def _serve(self, requests, client):
         self._sockets.append(client)
