@@ -6,7 +6,7 @@ from datetime import timedelta
 import asyncpg
 import pytest
 
-from aioutbox import Discard, Record, RetryPolicy, Status, Writer
+from aioutbox import Discard, NoRouteError, Record, RetryPolicy, Status, Writer
 from aioutbox.testing import ThrowawayPostgres
 from tests.life.steps import (
     ISOLATION_LEVELS,
@@ -63,6 +63,16 @@ async def test_it_is_too_late_after_an_attempt(app, error):
     await app.start(retry=RetryPolicy(delay=600, max_delay=600))
     await app.broker.called(1)
     await app.eventually("SELECT NOT EXISTS (SELECT FROM aioutbox.queue WHERE claim IS NOT NULL)")
+    await assert_too_late(app, record)
+
+
+async def test_it_is_too_late_once_a_broker_has_said_that_it_has_no_route(app):
+    # A handler may have done its work before it passed the record on to a Router.
+    refuse(app, 0, NoRouteError("Not here."))
+    (record,) = await app.write(*numbered(1))
+    outbox = await app.start()
+    await app.broker.called(1)
+    await outbox.stop()
     await assert_too_late(app, record)
 
 

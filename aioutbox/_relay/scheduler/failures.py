@@ -119,7 +119,8 @@ class Fates:
         if isinstance(error, NotSentError | ExpiredError):
             return Returned(row, "ready", tried=isinstance(error, NotSentError))
         if isinstance(error, NoRouteError):
-            return Returned(row, "ready", error=text)
+            # It costs no attempt, but a handler may have done its work before it met the router.
+            return Returned(row, "ready", tried=True, error=text)
         charged = not isinstance(error, ThrottledError)
         wait = self._next_delay(error, row.attempts + charged, row.failing_for or 0.0)
         if wait is not None and not charged:
