@@ -245,7 +245,8 @@ async def test_due_times_and_leases_follow_the_databases_clock(app, monkeypatch,
     seconds_left = []
 
     async def script(call):
-        lease = "SELECT date_part('epoch', max(expires_at) - now()) FROM aioutbox.relay"
+        # Not now(), which may be earlier than a renewal that the statement sees.
+        lease = "SELECT date_part('epoch', max(expires_at) - clock_timestamp()) FROM aioutbox.relay"
         seconds_left.append(await app.pool.fetchval(lease))
         if call.record.attempt == 1:
             raise OSError
@@ -256,7 +257,7 @@ async def test_due_times_and_leases_follow_the_databases_clock(app, monkeypatch,
     await app.events.seen(Retrying)
     await app.events.delivered(1)
     assert app.broker.values == ["now"]
-    assert all(0 < left <= 15 for left in seconds_left)
+    assert all(0 < left <= 15 for left in seconds_left), seconds_left
 
 
 async def test_a_read_only_database_is_not_flooded_with_connections(app):
