@@ -2,6 +2,8 @@ import psycopg
 import pytest
 
 from aioutbox.testing import PostgresLaunchError, ThrowawayPostgres
+
+# Imported again, or the session would reuse the template that it made on the other server.
 from tests.core.conftest import migrated_template, outbox_dsn  # noqa: F401
 from tests.support.servers import MissingServer
 from tests.system.load.site import RELAY_ROLE
